@@ -1,0 +1,260 @@
+"""What every layer speaks of: levels, halts, steps and results. Frozen data, no I/O."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
+from typing import Any, Self
+
+SCHEMA = 1
+
+
+class UsageError(ValueError):
+    """The request itself makes no sense, and nothing was done."""
+
+
+class Level(IntEnum):
+    """How much a halt stops. From TRADING up, each level includes those below it."""
+
+    NONE = 0
+    ASSET = 1
+    TRADING = 2
+    AGENTS = 3
+    ALL = 4
+
+    @classmethod
+    def parse(cls, value: int | str) -> "Level":
+        """A level from its number or its name on the command line."""
+        word = str(int(value) if isinstance(value, int) else value).strip().upper()
+        for level in cls:
+            if word in (level.name, str(level.value)):
+                return level
+        raise UsageError(f"{value!r} is not a level; use asset (1), trading (2), agents (3) or all (4)")
+
+    @property
+    def word(self) -> str:
+        """What follows `killswitch halt`."""
+        return self.name.lower()
+
+    @property
+    def title(self) -> str:
+        """The level's name in a sentence."""
+        return ("no halt", "asset halt", "trading halt", "agent freeze", "full stop")[self]
+
+
+class Role(StrEnum):
+    """What a daemon is for, which decides the level that stops it."""
+
+    TRADING = "trading"
+    AGENT = "agent"
+    SERVICE = "service"
+    PROTECTED = "protected"
+
+
+class Kind(StrEnum):
+    """What a step acts on."""
+
+    RECORD = "record"
+    DAEMON = "daemon"
+    REGISTRY = "registry"
+    ENV_FILE = "env_file"
+    VENUE = "venue"
+    HOOK = "hook"
+
+
+class Status(StrEnum):
+    """How a step ended. Only DONE and ALREADY were read back."""
+
+    DONE = "done"
+    ALREADY = "already"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+    PLANNED = "planned"
+
+
+class State(StrEnum):
+    """A daemon as a server saw it."""
+
+    RUNNING = "running"
+    STOPPED = "stopped"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Halt:
+    """One pull of the switch, as servers and journals record it."""
+
+    id: str
+    level: Level
+    inventory: str
+    servers: tuple[str, ...] = ()
+    assets: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    actor: str = ""
+    reason: str = ""
+    started_at: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The halt as `status --json` shows it."""
+        return _plain(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One act on one target. `server` is None for what the controller does itself."""
+
+    kind: Kind
+    name: str
+    server: str | None
+    status: Status
+    held: bool = False
+    detail: str = ""
+    elapsed: float = 0.0
+    spared: bool = False
+    """A gated daemon that an asset halt left running, because its gate refuses the asset."""
+    excused: bool = False
+    """It did not succeed, but its server is retired, so it does not fail the run."""
+    unverified: bool = False
+    """A hook that ran without an error, but has no `verify` to read its effect back."""
+    data: dict[str, Any] = field(default_factory=dict, hash=False)
+    """Figures for programs, such as the orders that a venue cancelled."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the step leaves the run's success standing."""
+        return self.excused or self.status not in (Status.FAILED, Status.UNKNOWN)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The step as `--json` shows it. The last four fields appear only when set."""
+        extras = ("spared", "excused", "unverified", "data")
+        return {key: value for key, value in _plain(self).items() if value or key not in extras}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The reverse of `to_dict`."""
+        return cls(**{**data, "kind": Kind(data["kind"]), "status": Status(data["status"])})
+
+
+@dataclass(frozen=True, slots=True)
+class HaltResult:
+    """What a halt, a resume or a drill did, step by step."""
+
+    halt_id: str
+    inventory: str
+    level: Level
+    """The halt's level; for a resume, the highest level that it released."""
+    active_level: Level
+    assets: tuple[str, ...] = ()
+    actor: str = ""
+    reason: str = ""
+    dry_run: bool = False
+    started_at: str = ""
+    elapsed: float = 0.0
+    error: str | None = None
+    steps: tuple[Step, ...] = ()
+    action: str = "halt"
+    refused: bool = False
+    """A guard said no, and nothing was done."""
+    only: tuple[str, ...] = ()
+    released: tuple[str, ...] = ()
+    """The ids of the halts that a resume released, or in a dry run would release."""
+    left_running: tuple[str, ...] = ()
+    """The trading daemons that an asset halt did not stop."""
+    warnings: tuple[str, ...] = ()
+    log_path: str = ""
+
+    @property
+    def failures(self) -> list[Step]:
+        """The steps that failed or are unknown."""
+        return [step for step in self.steps if not step.ok]
+
+    @property
+    def success(self) -> bool:
+        """Whether every step was verified."""
+        return self.error is None and not self.failures
+
+    @property
+    def exit_code(self) -> int:
+        """0 verified, 1 failed or unknown, 3 refused."""
+        return 3 if self.refused else int(not self.success)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as `--json` shows it."""
+        return {"schema": SCHEMA, **_plain(self), "success": self.success}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The reverse of `to_dict`."""
+        known = {key: data[key] for key in cls.__dataclass_fields__ if key in data}
+        known = {key: tuple(value) if isinstance(value, list) else value for key, value in known.items()}
+        known["steps"] = tuple(Step.from_dict(step) for step in data["steps"])
+        known["level"], known["active_level"] = Level(data["level"]), Level(data["active_level"])
+        return cls(**known)
+
+
+@dataclass(frozen=True, slots=True)
+class DaemonStatus:
+    """One daemon on one server, as it is now."""
+
+    name: str
+    server: str
+    state: State
+    role: Role
+    halted: bool = False
+    """An active halt wants it down."""
+    held: bool = False
+    spared: bool = False
+    excused: bool = False
+    detail: str = ""
+
+    @property
+    def ok(self) -> bool:
+        """False if it should be down and is not known to be."""
+        return not self.halted or self.state is State.STOPPED or self.spared or self.excused
+
+    def to_dict(self) -> dict[str, Any]:
+        """The daemon as `status --json` shows it."""
+        return _plain(self)
+
+
+@dataclass(frozen=True, slots=True)
+class FleetStatus:
+    """What the servers say."""
+
+    inventory: str
+    active_level: Level
+    assets: tuple[str, ...] = ()
+    halts: tuple[Halt, ...] = ()
+    daemons: tuple[DaemonStatus, ...] = ()
+    problems: tuple[Step, ...] = ()
+    """Servers that did not answer, and records or locks that an active halt lacks."""
+    unfinished: tuple[Step, ...] = ()
+    """What an earlier resume has yet to undo."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def success(self) -> bool:
+        """Whether all that should be down is known to be, and no resume is unfinished."""
+        steps = (*self.problems, *self.unfinished)
+        return all(daemon.ok for daemon in self.daemons) and all(step.ok for step in steps)
+
+    @property
+    def exit_code(self) -> int:
+        """0 if `success`, else 1."""
+        return int(not self.success)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The status as `--json` shows it."""
+        return {"schema": SCHEMA, **_plain(self), "success": self.success}
+
+
+def _plain(record: Any) -> dict[str, Any]:
+    return {name: _value(getattr(record, name)) for name in record.__dataclass_fields__}
+
+
+def _value(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_value(item) for item in value]
+    if isinstance(value, IntEnum | StrEnum):
+        return value.value
+    if isinstance(value, float):
+        return round(value, 3)
+    return value.to_dict() if hasattr(value, "to_dict") else value

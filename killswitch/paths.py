@@ -1,0 +1,9 @@
+"""Where the controller keeps its files."""
+
+import os
+
+
+def state_root() -> str:
+    """The folder that holds every inventory's journal and audit log."""
+    chosen = os.environ.get("KILLSWITCH_STATE_DIR") or "~/.local/state/killswitch"
+    return os.path.abspath(os.path.expanduser(chosen))
