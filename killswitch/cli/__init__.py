@@ -1,0 +1,22 @@
+"""The `killswitch` command. Each module here without an underscore is one subcommand."""
+
+import os
+import sys
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run one command line, and return its exit code."""
+    _occupy_standard_descriptors()
+    try:
+        from killswitch.cli._app import dispatch
+
+        return dispatch(sys.argv[1:] if arguments is None else arguments)
+    except KeyboardInterrupt:  # During the imports, or while a stalled reader holds up the last lines.
+        return 1
+
+
+def _occupy_standard_descriptors() -> None:
+    """After `>&-`, the next socket or database to open would be given the report."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

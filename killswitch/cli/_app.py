@@ -1,0 +1,125 @@
+"""Finds the subcommand, and turns whatever goes wrong into a message and an exit code."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from killswitch.cli._command import epilog, shared_options
+from killswitch.cli._invocation import Invocation, Refused
+from killswitch.model import UsageError
+from killswitch.report.lines import Line, Tone
+
+_FIRST = ("halt", "status", "resume")
+_EXAMPLES = """
+    killswitch halt trading
+    killswitch halt asset BTC-USD
+    killswitch status
+    killswitch resume
+    killswitch demo
+"""
+
+
+class _Subcommands(click.Group):
+    """Imports only the command that was asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        files = os.listdir(os.path.dirname(__file__))
+        names = sorted(file[:-3] for file in files if file.endswith(".py") and file[0].isalpha())
+        return sorted(names, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        name = cmd_name.lower()  # A phone's keyboard capitalises.
+        if name not in self.list_commands(ctx):
+            return None
+        command: click.Command = getattr(import_module(f"killswitch.cli.{name}"), name)
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not ctx.resilient_parsing and self.get_command(ctx, args[0]) is None:
+            ctx.fail(f"{args[0]!r} is not a command; {self._suggestion(ctx, args[0])}")
+        return super().resolve_command(ctx, args)
+
+    def _suggestion(self, ctx: click.Context, typed: str) -> str:
+        from difflib import get_close_matches
+
+        names = self.list_commands(ctx)
+        near = ["halt"] if typed.lower() in ("stop", "kill", "freeze") else get_close_matches(typed, names, 1)
+        return f"did you mean {near[0]}?" if near else f"use {', '.join(names)}"
+
+
+@click.group(
+    "killswitch",
+    cls=_Subcommands,
+    params=shared_options(),
+    epilog=epilog(_EXAMPLES),
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="killswitch-orchestrator", message="killswitch %(version)s")
+def _root() -> None:
+    """Stop runaway trading bots and AI agents on every server, and learn what could not be stopped.
+
+    \b
+    Exit codes:
+      0  all verified
+      1  a step failed or is unknown
+      2  bad usage or inventory
+      3  refused by a guard
+    """
+
+
+def dispatch(arguments: list[str]) -> int:
+    """Run the command line. Nothing escapes as a traceback."""
+    run = Invocation(as_json="--json" in arguments)
+    try:
+        code = int(_root.main(arguments, "killswitch", standalone_mode=False, obj=run) or 0)
+    except Exception as error:
+        run.json |= "--json" in arguments
+        code = _explain(run, error)
+    run.outbox.flush()
+    return code
+
+
+def _explain(run: Invocation, error: Exception) -> int:
+    code, message, advice = _classify(run, error)
+    first, *rest = message.split("\n")
+    label = "REFUSED" if code == 3 else "Error"
+    run.stderr.show([Line(f"{label}: {first}", Tone.BAD), *map(Line, rest), *advice])
+    if run.json:
+        run.emit({"success": False, "error": message, "refused": code == 3, "exit_code": code})
+    return code
+
+
+def _classify(run: Invocation, error: Exception) -> tuple[int, str, list[Line]]:
+    """The exit code, what happened, and what to do now."""
+    if isinstance(error, click.exceptions.NoArgsIsHelpError):
+        return 2, "a command is missing", [Line(row) for row in ["", *error.format_message().split("\n")]]
+    if isinstance(error, click.UsageError):
+        path = error.ctx.command_path if error.ctx else "killswitch"
+        return 2, error.format_message(), [Line(f"Help: {path} --help", whole=True)]
+    if isinstance(error, click.ClickException):
+        return error.exit_code, error.format_message(), []
+    if isinstance(error, Refused):
+        return 3, str(error), [Line("Nothing was done.")]
+    if isinstance(error, click.Abort):
+        return 1, "interrupted", []
+    if isinstance(error, UsageError) or _is_inventory_error(error):
+        return 2, str(error), [Line(note, Tone.STRONG, True) for note in getattr(error, "__notes__", ())]
+    return 1, _unexpected(error), [Line(f"Check: {run.commands.spell('status')}", whole=True)]
+
+
+def _is_inventory_error(error: Exception) -> bool:
+    return isinstance(error, getattr(sys.modules.get("killswitch.inventory"), "InventoryError", ()))
+
+
+def _unexpected(error: Exception) -> str:
+    import traceback
+
+    if os.environ.get("KILLSWITCH_DEBUG"):
+        return "".join(traceback.format_exception(error)).rstrip()
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{os.path.basename(place.filename)}:{place.lineno}"
+    return f"unexpected {type(error).__name__} at {where}: {error}\nKILLSWITCH_DEBUG=1 shows more."

@@ -1,0 +1,155 @@
+"""What every command shares: the inventory, the screen, the prompts and the signals. Free of click."""
+
+import json
+import os
+import signal
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from killswitch.cli._screen import STDERR, STDOUT, Outbox, Screen
+from killswitch.model import SCHEMA, UsageError
+from killswitch.report.commands import Commands, short_path
+from killswitch.report.lines import Line, Tone
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from killswitch.cli._progress import Progress
+    from killswitch.inventory import Inventory
+    from killswitch.model import HaltResult, Step
+    from killswitch.switch import KillSwitch
+
+T = TypeVar("T")
+
+
+class Refused(Exception):
+    """A guard or the operator said no, and nothing was done: exit 3."""
+
+
+class Invocation:
+    """One run of the command line."""
+
+    def __init__(self, *, as_json: bool = False) -> None:
+        self.json = as_json
+        self.inventory_path: str | None = None
+        self.last_good = False
+        self.outbox = Outbox()
+        self.stdout = Screen(STDOUT, self.outbox)
+        self.stderr = Screen(STDERR, self.outbox)
+        self.warnings: list[str] = []
+        """Those already shown under the header."""
+
+    @property
+    def screen(self) -> Screen:
+        """Where text for people goes: stdout, unless that is kept for JSON."""
+        return self.stderr if self.json else self.stdout
+
+    @property
+    def commands(self) -> Commands:
+        """Spells out further commands on the same inventory."""
+        return Commands(self.inventory_path, self.last_good)
+
+    def choose_inventory(self, path: str) -> None:
+        """Take an `-i`. Guessing between two, or after an unset shell variable, could halt another fleet."""
+        if not path:
+            raise UsageError("-i is empty; give the inventory's path, or leave -i out")
+        if self.inventory_path not in (None, path):
+            raise UsageError(f"-i names both {self.inventory_path} and {path}; give one inventory")
+        self.inventory_path = path
+
+    def load(self, *, last_good: bool = False, screen: Screen | None = None) -> "Inventory":
+        """Find and read the inventory, and print its name and path."""
+        from killswitch.inventory import find, load
+
+        self.last_good = last_good
+        path, shadowed = find(self.inventory_path)
+        inventory = load(path, last_good=last_good)
+        self.warnings += [f"this inventory shadows {short_path(str(other))}" for other in shadowed]
+        header = Line(f"{inventory.name}  {short_path(str(inventory.path))}", Tone.STRONG, whole=True)
+        (screen or self.screen).show([header, *(Line(f"Warning: {w}", Tone.WARN) for w in self.warnings)])
+        return inventory
+
+    def switch(self, *, last_good: bool = False) -> "KillSwitch":
+        """`load`, and the switch for that inventory."""
+        inventory = self.load(last_good=last_good)
+        from killswitch.switch import KillSwitch
+
+        return KillSwitch(inventory)
+
+    @property
+    def interactive(self) -> bool:
+        """Whether a person can see a question and answer it."""
+        return os.isatty(0) and (self.stderr.is_terminal or self.screen.is_terminal)
+
+    @property
+    def prompts(self) -> Screen:
+        """Where questions go, so that `| tee` or `2>log` does not hide them."""
+        return self.stderr if self.stderr.is_terminal else self.screen
+
+    def ask(self, question: str, *, hidden: bool = False, about: Iterable[Line] = ()) -> str | None:
+        """A typed answer, or None with no terminal. Ctrl-C and Ctrl-D raise `Refused`."""
+        from killswitch.cli._prompt import ask
+
+        if not self.interactive:
+            return None
+        self.prompts.show(about)
+        answer = ask(question, self.prompts, self.outbox, hidden=hidden)
+        if answer is None:
+            raise Refused("Cancelled")
+        return answer
+
+    def pin(self, about: Iterable[Line] = ()) -> str | None:
+        """The PIN from KILLSWITCH_PIN, or else from a hidden prompt under `about`, or else None."""
+        return os.environ.get("KILLSWITCH_PIN") or self.ask("PIN: ", hidden=True, about=about)
+
+    def confirm(self, question: str) -> None:
+        """Return if the operator says yes. Otherwise, or with no terminal, raise `Refused`."""
+        answer = self.ask(f"{question} [y/N] ")
+        if answer is None:
+            raise Refused("There is no terminal to ask on; add --yes to go ahead")
+        if answer.strip().casefold() not in ("y", "yes"):
+            raise Refused("Cancelled")
+
+    def emit(self, document: dict[str, Any]) -> None:
+        """Print the run's one JSON document."""
+        self.stdout.write(json.dumps({"schema": SCHEMA, **document}, default=str) + "\n")
+
+    def report(self, document: dict[str, Any], lines: Iterable[Line]) -> None:
+        """Print the document under `--json`, and the lines without it."""
+        if self.json:
+            self.emit(document)
+        else:
+            self.screen.show(lines)
+
+    def finish(self, result: "HaltResult", retry: Sequence[str] = ()) -> int:
+        """Print the result of a halt or a resume, and return its exit code."""
+        from killswitch.report.result import result_lines
+
+        self.report(result.to_dict(), [Line(), *result_lines(result, self.commands, retry)])
+        return result.exit_code
+
+    def progress(self, expected: "Callable[[], Iterable[Step]]" = tuple, *, log: bool = False) -> "Progress":
+        """A live view for a `with` block. With `log`, failures also show at once where nothing redraws."""
+        from killswitch.cli._progress import Progress
+
+        return Progress(self.screen, self.stderr if log else None, self.outbox, expected)
+
+    def drive(self, work: "Callable[[asyncio.Event], Awaitable[T]]") -> T:
+        """Run `work(interrupt)`. Ctrl-C and SIGTERM set `interrupt`; a hang-up changes nothing."""
+        import asyncio
+
+        async def guarded() -> T:
+            interrupt = asyncio.Event()
+            loop = asyncio.get_running_loop()
+            loop.set_exception_handler(lambda *_: None)  # The default prints a traceback.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                loop.add_signal_handler(number, interrupt.set)
+            return await work(interrupt)
+
+        outlive_the_terminal()
+        return asyncio.run(guarded())
+
+
+def outlive_the_terminal() -> None:
+    """Carry on when the phone's connection drops. A handler, because children would inherit SIG_IGN."""
+    signal.signal(signal.SIGHUP, lambda *_: None)

@@ -1,0 +1,1 @@
+"""Results as lines for people: folded, failures first, verdict last. Pure, and standard library only."""
