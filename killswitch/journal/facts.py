@@ -1,0 +1,139 @@
+"""The journal's SQLite file: stamped facts, of which the latest for each key counts.
+
+Stamps let two files be read as one, and be merged in any order or twice.
+"""
+
+import contextlib
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+from urllib.parse import quote
+
+T = TypeVar("T")
+
+FILE = "journal.sqlite"
+VERSION = 1
+LOCK_WAIT = 0.25
+_LOCK_MEMORY = 5.0
+_DELETIONS_KEPT_NS = 30 * 86400 * 10**9
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+_CREATE = """CREATE TABLE IF NOT EXISTS facts (
+    space TEXT NOT NULL, key TEXT NOT NULL, value TEXT, stamp INTEGER NOT NULL, PRIMARY KEY (space, key))"""
+_READ = "SELECT CAST(space AS TEXT), CAST(key AS TEXT), CAST(value AS TEXT), CAST(stamp AS INT) FROM facts"
+_WRITE = """INSERT INTO facts (space, key, value, stamp) VALUES (?, ?, ?, ?) ON CONFLICT (space, key)
+    DO UPDATE SET value = excluded.value, stamp = excluded.stamp WHERE excluded.stamp > stamp"""
+
+
+class Fact(NamedTuple):
+    """`key` and `value` are JSON. No value means that the key was deleted."""
+
+    space: str
+    key: str
+    value: str | None
+    stamp: int
+
+
+class FactFile:
+    """Reads and writes the file in a given folder, and sets a damaged one aside."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._locked_until = 0.0
+
+    def read(self, folder: str, **equal: str) -> list[Fact]:
+        """The facts whose columns have the given values."""
+        query = " AND ".join([f"{_READ} WHERE stamp NOT NULL", *(f"{name} = :{name}" for name in equal)])
+
+        def select(db: sqlite3.Connection) -> list[Fact]:
+            return [Fact(*row) for row in db.execute(query, equal)] if _version(db) else []
+
+        path = os.path.join(folder, FILE)
+        try:
+            return self._use(path, select, create=False)
+        except sqlite3.OperationalError:
+            # Locked, or in need of a rollback on a read-only disk. A look past that beats "no halt".
+            with _connect(path, "immutable=1", 0) as db:
+                return select(db)
+
+    def write(self, folder: str, facts: Sequence[Fact], *, flush: bool = True) -> None:
+        """Store all of `facts` or none. Without `flush` they survive a crash, but not a power cut."""
+
+        def insert(db: sqlite3.Connection) -> None:
+            db.execute(f"PRAGMA synchronous = {'FULL' if flush else 'OFF'}")
+            db.execute("BEGIN IMMEDIATE")
+            if not _version(db):
+                db.execute(_CREATE)
+                db.execute(f"PRAGMA user_version = {VERSION}")
+            if flush:
+                old = time.time_ns() - _DELETIONS_KEPT_NS
+                db.execute("DELETE FROM facts WHERE value IS NULL AND stamp < ?", (old,))
+            db.executemany(_WRITE, facts)
+            db.execute("COMMIT")
+
+        self._use(os.path.join(folder, FILE), insert, create=True)
+
+    def forget(self, folder: str, facts: Sequence[Fact]) -> None:
+        """Drop facts that are now stored elsewhere, unless they have changed since."""
+
+        def delete(db: sqlite3.Connection) -> None:
+            db.execute("BEGIN IMMEDIATE")
+            db.executemany("DELETE FROM facts WHERE (space, key, value, stamp) IS (?, ?, ?, ?)", facts)
+            db.execute("COMMIT")
+
+        self._use(os.path.join(folder, FILE), delete, create=False)
+
+    def _use(self, path: str, work: Callable[[sqlite3.Connection], T], *, create: bool) -> T:
+        seen = _find(path, create)
+        try:
+            return self._attempt(path, work)
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # Its message may quote the damage.
+            if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
+                raise
+            self._set_aside(path, seen, error)
+        _find(path, create)
+        return self._attempt(path, work)
+
+    def _attempt(self, path: str, work: Callable[[sqlite3.Connection], T]) -> T:
+        # One halt makes several calls, and a stuck lock must not cost each of them the whole wait.
+        wait = LOCK_WAIT if time.monotonic() >= self._locked_until else 0.01
+        try:
+            with _connect(path, "mode=rw", wait) as db:
+                return work(db)
+        except sqlite3.OperationalError:
+            self._locked_until = time.monotonic() + _LOCK_MEMORY
+            raise
+
+    def _set_aside(self, path: str, seen: os.stat_result, error: Exception) -> None:
+        aside = f"{path}.damaged-{time.time_ns()}"
+        if os.path.samestat(seen, os.stat(path)):  # Or another run has already started a new one.
+            os.rename(path, aside)
+            self._warn(
+                f"{path} is damaged ({error}) and was kept as {aside}. "
+                "Run `killswitch status`: the servers know which halts are active"
+            )
+
+
+def _find(path: str, create: bool) -> os.stat_result:
+    if create:
+        # Only a new file is opened: closing any descriptor drops this process's SQLite locks on it.
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    return os.stat(path)
+
+
+@contextlib.contextmanager
+def _connect(path: str, option: str, wait: float) -> Iterator[sqlite3.Connection]:
+    uri = f"file://{quote(os.fsencode(path))}?{option}"
+    with contextlib.closing(sqlite3.connect(uri, timeout=wait, isolation_level=None, uri=True)) as db:
+        db.text_factory = lambda text: text.decode(errors="replace")
+        yield db
+
+
+def _version(db: sqlite3.Connection) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > VERSION:
+        raise ValueError(f"it has format {version}, from a newer killswitch, and is left as it is")
+    return version

@@ -1,0 +1,227 @@
+"""The journal as the switch sees it: it always answers, and trouble becomes a warning."""
+
+import contextlib
+import heapq
+import itertools
+import json
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from killswitch.journal import audit
+from killswitch.journal.audit import Entry
+from killswitch.journal.facts import Fact, FactFile
+from killswitch.journal.places import Place, Spare, folder_name
+from killswitch.model import Halt, Level
+from killswitch.paths import state_root
+from killswitch.text import printable
+
+_HALTS = "halts"
+_RELEASED = "released"
+_REMEDY = "Repair it, or set KILLSWITCH_STATE_DIR"
+
+
+class Journal:
+    """One inventory's halts, notes and audit log. No method raises or waits long, on any thread.
+
+    What the state folder will not take goes to a spare in the temp folder, or failing that stays
+    in memory. All three are read as one, and the first write that succeeds again brings it home.
+    """
+
+    def __init__(self, inventory_name: str, root: str | None = None) -> None:
+        self._name = inventory_name
+        folder = os.path.join(os.path.abspath(root or state_root()), folder_name(inventory_name))
+        self._home, self._spare = Place(folder), Spare(folder)
+        self._files = {place: FactFile(self._warn) for place in (self._home, self._spare)}
+        self._memory: dict[tuple[str, str], Fact] = {}
+        self._lock = threading.Lock()
+        self.warnings: list[str] = []
+        self.log_path = os.path.join(folder, audit.FILE)
+        """Where the latest entry went, or the first one will go."""
+
+    def take_warnings(self) -> list[str]:
+        """The warnings since the last call."""
+        with self._lock:
+            taken, self.warnings = self.warnings, []
+        return taken
+
+    def add(self, halt: Halt) -> bool:
+        """Remember a halt. False if the state folder did not take it."""
+        # Signals wait for this, so it does not wait for the disk. The servers' records outlast a power cut.
+        fact = Fact(_HALTS, json.dumps(halt.id), json.dumps(halt.to_dict()), time.time_ns())
+        return self._store([fact], flush=False)
+
+    def release(self, ids: Iterable[str]) -> bool:
+        """Make these halts inactive for good, even if they are added later."""
+        keys, now = [json.dumps(halt_id) for halt_id in ids], time.time_ns()
+        marks = [Fact(_RELEASED, key, "true", now) for key in keys]
+        return self._store([*marks, *(Fact(_HALTS, key, None, now) for key in keys)])
+
+    def active(self) -> list[Halt]:
+        """The halts that are not released, in the order that they were added."""
+        stored, released = self._values(_HALTS), self.released()
+        halts = []
+        for halt_id, record in stored.items():
+            with self._skipping_damage():
+                halts += [] if halt_id in released else [_halt(record)]
+        return halts
+
+    def released(self) -> set[str]:
+        """The id of every halt that was released."""
+        return set(self._values(_RELEASED))
+
+    def put(self, space: str, key: str, value: Any) -> bool:
+        """Keep a JSON value. False if the state folder did not take it."""
+        try:
+            text = json.dumps(value)
+        except (TypeError, ValueError) as error:
+            self._warn(f"the journal cannot keep {space} {key} ({error})")
+            return False
+        return self._replace(space, key, text)
+
+    def items(self, space: str) -> dict[str, Any]:
+        """What was `put` in a space and not deleted since."""
+        return self._values(_notes(space))
+
+    def delete(self, space: str, key: str) -> bool:
+        """Forget a value, if there is one."""
+        return self._replace(space, key, None)
+
+    def audit(self, event: str, /, **fields: Any) -> None:
+        """Append an entry to the audit log. The first call imports structlog."""
+        try:
+            line = audit.render(event, self._name, fields)
+        except Exception as error:
+            self._warn(f"the audit log lacks a {event} entry ({error})")
+            return
+        with contextlib.suppress(Exception):
+            self._spare.visit(partial(audit.move, folder=self._home.folder), create=False)
+        trouble = self._append(self._home, line)
+        if trouble:
+            lost = self._append(self._spare, line)
+            outcome = f"nor in the temp folder ({lost})" if lost else f"so it is in {self.log_path}"
+            self._warn(f"cannot write the audit log in {self._home.folder} ({trouble}), {outcome}. {_REMEDY}")
+
+    def read_log(self, limit: int | None, halt_id: str | None = None) -> list[Entry]:
+        """The last `limit` entries, oldest first. With `halt_id`, only those about that halt."""
+        logs = [self._entries(place, halt_id) for place in (self._spare, self._home)]
+        merged = heapq.merge(*logs, key=lambda entry: entry["at"], reverse=True)
+        return list(itertools.islice(_once(merged), None if limit is None else max(limit, 0)))[::-1]
+
+    def _append(self, place: Place, line: bytes) -> str:
+        try:
+            place.visit(partial(audit.append, lines=line), create=True)
+        except Exception as error:
+            return _cause(error)
+        self.log_path = os.path.join(place.folder, audit.FILE)
+        return ""
+
+    def _entries(self, place: Place, halt_id: str | None) -> Iterator[Entry]:
+        with self._reading(place):
+            yield from audit.newest_first(place.visit(str, create=False), halt_id)
+
+    def _replace(self, space: str, key: str, value: str | None) -> bool:
+        space, key = _notes(space), json.dumps(key)
+        # Later than what it replaces, even if the clock has been set back.
+        stamps = [fact.stamp + 1 for fact in self._read(space=space, key=key)]
+        return self._store([Fact(space, key, value, max([time.time_ns(), *stamps]))])
+
+    def _store(self, facts: list[Fact], *, flush: bool = True) -> bool:
+        strays = self._read_from(self._spare)
+        with self._lock:
+            facts = [*self._memory.values(), *facts]
+        trouble = self._write_to(self._home, [*strays, *facts], flush or bool(strays))
+        lost = trouble and self._write_to(self._spare, facts, flush)
+        self._hold_in_memory(facts, bool(lost))
+        if trouble:
+            where = f"nor in the temp folder ({lost})" if lost else f"so it is in {self._spare.folder}"
+            self._warn(f"cannot write the journal in {self._home.folder} ({trouble}), {where}. {_REMEDY}")
+        elif strays:
+            with contextlib.suppress(Exception):  # Merging them twice does no harm.
+                self._spare.visit(partial(self._files[self._spare].forget, facts=strays), create=False)
+        return not trouble
+
+    def _hold_in_memory(self, facts: list[Fact], needed: bool) -> None:
+        with self._lock:
+            if needed:
+                self._memory = _latest([*self._memory.values(), *facts])
+            else:
+                stored = set(facts)
+                self._memory = {key: fact for key, fact in self._memory.items() if fact not in stored}
+
+    def _write_to(self, place: Place, facts: list[Fact], flush: bool) -> str:
+        try:
+            place.visit(partial(self._files[place].write, facts=facts, flush=flush), create=True)
+        except Exception as error:
+            return _cause(error)
+        return ""
+
+    def _values(self, space: str) -> dict[str, Any]:
+        values = {}
+        for fact in self._read(space=space):
+            if fact.value is not None:
+                with self._skipping_damage():
+                    values[json.loads(fact.key)] = json.loads(fact.value)
+        return values
+
+    def _read(self, **equal: str) -> list[Fact]:
+        # In the order that facts travel, so that one on its way home is not missed.
+        with self._lock:
+            facts = [fact for fact in self._memory.values() if equal.items() <= fact._asdict().items()]
+        facts += self._read_from(self._spare, **equal) + self._read_from(self._home, **equal)
+        return list(_latest(facts).values())
+
+    def _read_from(self, place: Place, **equal: str) -> list[Fact]:
+        with self._reading(place):
+            return place.visit(lambda folder: self._files[place].read(folder, **equal), create=False)
+        return []
+
+    @contextlib.contextmanager
+    def _reading(self, place: Place) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except Exception as error:
+            self._warn(f"cannot read the journal in {place.folder} ({_cause(error)}). {_REMEDY}")
+
+    @contextlib.contextmanager
+    def _skipping_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, LookupError):
+            self._warn(f"skipped a damaged entry of the journal in {self._home.folder}")
+
+    def _warn(self, warning: str) -> None:
+        with self._lock:
+            self.warnings = list(dict.fromkeys([*self.warnings, printable(warning)]))
+
+
+def _notes(space: str) -> str:
+    return f"notes {json.dumps(space)}"
+
+
+def _latest(facts: list[Fact]) -> dict[tuple[str, str], Fact]:
+    return {(fact.space, fact.key): fact for fact in sorted(facts, key=lambda fact: fact.stamp)}
+
+
+def _once(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """A move onto a disk that filled up half-way is repeated, and so are some of its entries."""
+    seen: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if entry not in (same_time := seen.setdefault(entry["at"], [])):
+            same_time.append(entry)
+            yield entry
+
+
+def _halt(record: Any) -> Halt:
+    fields = {name: record[name] for name in ("id", "inventory", "actor", "reason", "started_at")}
+    fields |= {name: tuple(record[name]) for name in ("servers", "assets", "only")}
+    return Halt(level=Level(record["level"]), **fields)
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

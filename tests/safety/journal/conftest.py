@@ -1,0 +1,46 @@
+import subprocess
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def temp(tmp_path, monkeypatch):
+    """The temp folder that a journal falls back to."""
+    folder = tmp_path / "temp"
+    folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    """The state folder, which does not exist yet."""
+    monkeypatch.setenv("KILLSWITCH_STATE_DIR", str(tmp_path / "state"))
+    return tmp_path / "state"
+
+
+class Disk:
+    """A small real file system that can fill up or turn read-only, even for root."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def remount(self, mode):
+        subprocess.run(["mount", "-o", f"remount,{mode}", self.path], check=True)
+
+    def fill(self):
+        with pytest.raises(OSError, match="No space"):
+            (self.path / "ballast").write_bytes(bytes(1 << 20))
+
+    def clear(self):
+        (self.path / "ballast").unlink()
+
+
+@pytest.fixture
+def disk(root):
+    root.mkdir()
+    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", root], capture_output=True)
+    if mounted.returncode:
+        pytest.skip("mounting a tmpfs needs root")
+    yield Disk(root)
+    subprocess.run(["umount", "--lazy", root], check=True)
