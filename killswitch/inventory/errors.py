@@ -1,0 +1,59 @@
+"""What is wrong with an inventory, in words that say where, why and what to do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from killswitch.text import count, printable
+
+Place = tuple[str | int, ...]
+"""The keys and list positions that lead to a value."""
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One fault. `message` gives its cause and its remedy; `line` is 0 for the file as a whole."""
+
+    file: str
+    line: int
+    key: str
+    message: str
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return ": ".join(printable(part) for part in (place, self.key, self.message) if part)
+
+
+class InventoryError(Exception):
+    """The inventory cannot be used. `problems` holds every reason, in the order of the file."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = tuple(sorted(dict.fromkeys(problems), key=lambda problem: problem.line))
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        lines = [str(problem) for problem in self.problems]
+        return "\n".join(
+            [f"{count(len(lines), 'problem')} in the inventory:", *lines] if lines[1:] else lines
+        )
+
+
+def quoted(text: str) -> str:
+    """A user's text inside a message."""
+    return f"'{printable(text, 80)}'"
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The remedy for a name that does not exist: the nearest one that does, or the choices."""
+    import difflib
+
+    names = {name.casefold(): name for name in known}
+    wanted = word.casefold()[:200]
+    # Comparing is slow, and a fleet may have 20,000 names: only those that sort nearby are tried.
+    ordered = sorted({*names, wanted})
+    at = ordered.index(wanted)
+    nearby = [name for name in ordered[max(0, at - 200) : at + 200] if name in names]
+    if close := difflib.get_close_matches(wanted, nearby, n=1):
+        return f"did you mean {quoted(names[close[0]])}?"
+    if not names:
+        return "none is defined, so define it first"
+    return f"use one of: {', '.join(list(names.values())[:20])}{', ...' if len(names) > 20 else ''}"

@@ -1,0 +1,154 @@
+"""The vocabulary in which sections declare their keys. It imports no third-party module.
+
+A section is a frozen dataclass. Its annotations say how the file's text becomes each value, and
+the string under a field is that key's help in editors. `binding` turns both into a validator and
+a JSON Schema. Besides the names below it knows `str`, `bool`, `Secret`, `Literal` and `StrEnum`
+(choices), `tuple[X, ...]` (one or many), `dict[str, X]`, `X | None` and other sections.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, ClassVar
+
+from killswitch.inventory.errors import Place, quoted
+from killswitch.model import Level
+
+Finding = tuple[str | Place, str]
+"""A key of the section ("" for all of it, or a path of keys), and "the cause; the remedy"."""
+
+_UNITS = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_LONGEST = 366 * 86400.0
+
+
+class Section:
+    """A mapping in the file."""
+
+    __slots__ = ()
+
+    shorthand: ClassVar[str | None] = None
+    """The key that a bare value stands for, as `systemd: bot` does for `systemd: {unit: bot}`."""
+
+    def problems(self) -> Iterable[Finding]:
+        """What is wrong between keys that are each valid. Any of these refuses the file."""
+        return ()
+
+    def cautions(self) -> Iterable[Finding]:
+        """What is allowed but probably not meant. These become the inventory's warnings."""
+        return ()
+
+
+class Parsed:
+    """Marks a scalar that `parse` converts, or refuses with ValueError("the cause; the remedy")."""
+
+    def __init__(self, parse: Callable[[str], Any], **json_schema: Any) -> None:
+        self.parse = parse
+        self.json_schema = json_schema or {"type": ["string", "number"]}
+
+
+class OneOf:
+    """Marks a field that the file gives under exactly one of these sections' `kind` keys."""
+
+    def __init__(self, *sections: type[Section]) -> None:
+        self.sections = sections
+
+
+class Mark:
+    """Marks a field whose value depends on more than its own text."""
+
+    def __init__(self, meaning: str) -> None:
+        self.meaning = meaning
+
+
+DERIVED = Mark("not a key: the loader fills it in")
+OWN_KEY = Mark("not a key: the name under which the section stands")
+NOT_EMPTY = Mark("a list with at least one item")
+OR_NONE = Mark("the word `none` stands for an empty list or mapping")
+BESIDE_INVENTORY = Mark("a path on the controller, made absolute")
+SERVERS = Mark("servers, groups, ranges or `all`, expanded to server names")
+ONE_SERVER = Mark("the name of one server")
+TARGETS = Mark("servers, groups, registries or venues, as `--only` takes them")
+FREE_FORM = Mark("anything, with YAML's numbers and booleans, for another program to read")
+
+
+def boolean(text: str) -> bool:
+    """`true`, `no`, `On`."""
+    if (word := text.strip().lower()) not in _BOOLEANS:
+        raise ValueError(f"{quoted(text)} is not true or false; write one of those")
+    return _BOOLEANS[word]
+
+
+def duration(text: str) -> float:
+    """Seconds, from `2s`, `500ms` or `1.5m`. A bare number could be either, so it is refused."""
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*)", text.strip().lower())
+    if found and not found[2] and float(found[1]):
+        raise ValueError(f"{quoted(text)} has no unit; write {found[1]}s or {found[1]}ms")
+    if not found or (found[2] or "s") not in _UNITS:
+        raise ValueError(f"{quoted(text)} is not a duration; write it like 500ms, 2s, 1.5m or 1h")
+    if (seconds := float(found[1]) * _UNITS[found[2] or "s"]) > _LONGEST:
+        raise ValueError(f"{quoted(text)} is more than a year; write a shorter time")
+    return seconds
+
+
+def _timeout(text: str) -> float:
+    if not (seconds := duration(text)):
+        raise ValueError("nothing can be done in no time; write a time above zero, such as 5s")
+    return seconds
+
+
+def integer(lowest: int, highest: int) -> Parsed:
+    """For `Annotated[int, integer(1, 10)]`."""
+
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,18}", text.strip()) or not lowest <= int(text) <= highest:
+            raise ValueError(
+                f"{quoted(text)} is not allowed; write a whole number from {lowest} to {highest}"
+            )
+        return int(text)
+
+    return Parsed(parse, type="integer", minimum=lowest, maximum=highest)
+
+
+def level(*allowed: Level) -> Parsed:
+    """For `Annotated[Level, level(Level.AGENTS, Level.ALL)]`: a level's number or its word."""
+    choices = {spelling: one for one in allowed for spelling in (str(one.value), one.word)}
+
+    def parse(text: str) -> Level:
+        if (word := text.strip().lower()) not in choices:
+            listed = " or ".join(f"{one.value} ({one.word})" for one in allowed)
+            raise ValueError(f"{quoted(text)} is not a level that is allowed here; use {listed}")
+        return choices[word]
+
+    return Parsed(parse, enum=[spelling for one in allowed for spelling in (one.value, one.word)])
+
+
+def _server_path(text: str) -> str:
+    if not os.path.isabs(text):
+        raise ValueError(f"{quoted(text)} is not a full path on the server; write it from the leading /")
+    return text
+
+
+def _user(text: str) -> str:
+    if text.startswith("-") or not re.fullmatch(r"[\w.@\\+-]+\$?", text):
+        raise ValueError(
+            f"{quoted(text)} is not a user name; use letters, digits and . _ - @, with no - first"
+        )
+    return text
+
+
+_DURATION = {"type": ["string", "integer"], "pattern": r"^([0-9.]+ *(ms|s|sec|m|min|h|d)|0)$", "maximum": 0}
+
+Duration = Annotated[float, Parsed(duration, **_DURATION)]
+Timeout = Annotated[float, Parsed(_timeout, **_DURATION)]
+Port = Annotated[int, integer(1, 65535)]
+AnyLevel = Annotated[Level, level(Level.ASSET, Level.TRADING, Level.AGENTS, Level.ALL)]
+Command = Annotated[str, Parsed(str, type=["string", "boolean"])]
+User = Annotated[str, Parsed(_user)]
+ServerPath = Annotated[str, Parsed(_server_path, type="string", pattern="^/")]
+LocalPath = Annotated[str, BESIDE_INVENTORY]
+Name = Annotated[str, OWN_KEY]
+Names = Annotated[tuple[str, ...], NOT_EMPTY]
+Servers = Annotated[tuple[str, ...], SERVERS]
+Targets = Annotated[tuple[str, ...], TARGETS]
+FreeForm = Annotated[Any, FREE_FORM]

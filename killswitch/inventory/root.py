@@ -1,0 +1,88 @@
+"""The inventory as a whole: its top-level keys, and what the loader works out from them."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from killswitch.inventory.errors import quoted
+from killswitch.inventory.fields import DERIVED, OR_NONE, Duration, Parsed, Section, Timeout
+from killswitch.inventory.sections.daemons import Daemon
+from killswitch.inventory.sections.env_files import EnvFile
+from killswitch.inventory.sections.registries import Registry
+from killswitch.inventory.sections.servers import Login, Server
+
+PIN_VARIABLE = "KILLSWITCH_PIN"
+
+
+def _version(text: str) -> int:
+    if text.strip() not in ("1", "1.0"):
+        raise ValueError(
+            f"this killswitch reads version 1, not {quoted(text)}; write 1, or upgrade killswitch"
+        )
+    return 1
+
+
+def _pin_hash(text: str) -> str:
+    if text.strip().lower() == "none":
+        return "none"
+    # The value stays out of the message: it may be the PIN itself.
+    if not re.fullmatch(r"scrypt(\$[0-9]{1,3}){3}(\$([0-9a-f]{2})+){2}", text.strip()):
+        raise ValueError("this is not a PIN's hash; paste what `killswitch pin` prints, or write none")
+    return text.strip()
+
+
+def _phrase(text: str) -> str:
+    if not text.strip().isprintable():
+        raise ValueError("nobody could type this at a prompt; write one line of ordinary characters")
+    return text.strip()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timing(Section):
+    """How long a halt waits."""
+
+    grace: Duration = 2.0
+    """Between the signal and the kill."""
+    settle: Duration = 0.5
+    """Before a daemon with no hold is read again, to see whether it came back."""
+    deadline: Timeout = 10.0
+    """For each server, login included. It stretches to fit the longest grace."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inventory(Section):
+    """A killswitch inventory: the servers, and what a halt stops on them."""
+
+    version: Annotated[int, Parsed(_version, const=1)] = 1
+    """The version of this format."""
+    name: str
+    """The fleet's name. Halts are recorded under it, so keep it."""
+    pin_hash: Annotated[str, Parsed(_pin_hash, type="string")] | None = field(default=None, repr=False)
+    """What `killswitch pin` prints, or `none` for no PIN. Without it, levels 3 and 4 are refused."""
+    confirmation: Annotated[str, Parsed(_phrase)] = ""
+    """The phrase that level 4 asks for. Default: SHUTDOWN and the name in capitals."""
+    live_drills: bool = False
+    """Allow `drill --live`, which really halts."""
+    timing: Timing = Timing()
+    ssh: Login = Login()
+    servers: dict[str, Server] = field(default_factory=dict)
+    """The machines, by name."""
+    daemons: dict[str, Daemon] = field(default_factory=dict)
+    """What runs on them, by name."""
+    registries: Annotated[dict[str, Registry], OR_NONE] = field(default_factory=dict)
+    """Where tokens are kept, by name, or `none`. Without it, level 4 runs but fails."""
+    env_files: Annotated[tuple[EnvFile, ...], OR_NONE] = ()
+    """The files that level 4 locks."""
+
+    path: Annotated[Path, DERIVED] = Path()
+    digest: Annotated[str, DERIVED] = ""
+    groups: Annotated[dict[str, tuple[str, ...]], DERIVED] = field(default_factory=dict)
+    registries_declared: Annotated[bool, DERIVED] = False
+    secret_names: Annotated[frozenset[str], DERIVED] = frozenset({PIN_VARIABLE})
+    warnings: Annotated[tuple[str, ...], DERIVED] = ()
+
+    def child_environment(self) -> dict[str, str]:
+        """The environment for a program that killswitch starts: this one, less the secrets."""
+        return {name: value for name, value in os.environ.items() if name not in self.secret_names}

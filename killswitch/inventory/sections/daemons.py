@@ -1,0 +1,64 @@
+"""`daemons`: what runs where, and which level stops it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from killswitch.assets import normalise
+from killswitch.inventory.errors import quoted
+from killswitch.inventory.fields import NOT_EMPTY, Duration, Finding, Name, OneOf, Parsed, Section, Servers
+from killswitch.inventory.sections.managers import MANAGERS, Manager
+from killswitch.model import Role
+
+
+def _asset(text: str) -> str:
+    # `assets: BTC-USD, ETH-USD` would be one asset that no halt ever names.
+    if any(mark in text for mark in ",;|") or len(text.split()) > 1:
+        raise ValueError(f"{quoted(text)} reads as one asset; write a list, as in [BTC-USD, ETH-USD]")
+    if (
+        not normalise(text)
+        or not text.isprintable()
+        or any(mark in text for mark in "\u2010\u2011\u2013\u2014\u2212")
+    ):
+        raise ValueError(f"{quoted(text)} is not an asset name; retype it with a plain hyphen, as in BTC-USD")
+    if text.strip().lower() == "all" and text.strip() != "ALL":
+        raise ValueError(
+            "'all' would be one ticker; leave `assets` out for every asset, or write the ticker ALL"
+        )
+    return text.strip()
+
+
+Assets = Annotated[
+    tuple[Annotated[str, Parsed(_asset, type=["string", "number", "boolean"])], ...], NOT_EMPTY
+]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Daemon(Section):
+    """A program on one or more servers, with exactly one manager key."""
+
+    name: Name = ""
+    servers: Servers
+    """Server names, ranges, group names or `all`."""
+    role: Role
+    """Which level stops it: trading 2, agent 3, service 4, protected none."""
+    manager: Annotated[Manager, OneOf(*MANAGERS)]
+    assets: Assets | None = None
+    """What a trading daemon trades. Default: every asset."""
+    gated: bool = False
+    """It checks the gate before each order, so an asset halt may leave it running."""
+    grace: Duration = 2.0
+    """How long it has between the signal and the kill. Default: `timing.grace`."""
+    last: bool = False
+    """Stop it after the others on its server, and start it before them."""
+
+    def problems(self) -> Iterator[Finding]:
+        if self.assets and self.role is not Role.TRADING:
+            yield (
+                "assets",
+                f"an asset halt never stops the role {self.role}; set `role: trading` or remove this key",
+            )
+
+    def cautions(self) -> Iterator[Finding]:
+        if self.last and self.role is Role.PROTECTED:
+            yield "last", "a protected daemon is never stopped, so this has no effect; remove the key"

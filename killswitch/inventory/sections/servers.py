@@ -1,0 +1,117 @@
+"""`servers` and `ssh`: the machines, and how each is reached."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from killswitch.inventory.errors import quoted
+from killswitch.inventory.fields import (
+    OR_NONE,
+    Command,
+    Finding,
+    LocalPath,
+    Name,
+    Parsed,
+    Port,
+    Section,
+    ServerPath,
+    Timeout,
+    User,
+    boolean,
+)
+
+_HOST = r"\w[\w.+-]*"
+_IPV6 = r"[0-9A-Fa-f.]*:[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*(?:%[\w.-]+)?"
+_HOP = rf"(?:ssh://)?(?:\w[\w.@+-]*@)?(?:{_HOST}|\[{_IPV6}\])(?::([0-9]{{1,5}}))?"
+
+
+def address(text: str) -> str:
+    """A host name, an IP address or an alias: nothing that ssh or a ProxyCommand could misread."""
+    if found := re.fullmatch(rf"({_HOST}|{_IPV6})|\[({_IPV6})\]", text):
+        return found[1] or found[2]
+    if re.fullmatch(_HOP, text):
+        raise ValueError(
+            f"{quoted(text)} is more than a host; give `address`, `user` and `port` as separate keys"
+        )
+    raise ValueError(f"{quoted(text)} is not a host name or an IP address; give one as `address`")
+
+
+def _jump(text: str) -> str:
+    hops = [hop.strip() for hop in text.split(",")]
+    for hop in hops:
+        found = re.fullmatch(_HOP, hop)
+        if not found or not 0 < int(found[1] or 22) < 65536:
+            raise ValueError(f"{quoted(hop)} is not a jump host; write [user@]host[:port]")
+    return ",".join(hop.removeprefix("ssh://") for hop in hops)
+
+
+def _is_here(text: str) -> bool:
+    try:
+        return boolean(text)
+    except ValueError:
+        if text.isdigit() or not re.fullmatch(_HOST, text):
+            raise ValueError(
+                f"{quoted(text)} is not a host name; write true, or what `hostname` prints"
+            ) from None
+    # Only a short name stands for a long one: desk.london and desk.tokyo are different machines.
+    here = os.uname().nodename.lower()
+    return text.lower() in (here, here.partition(".")[0])
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fence(Section):
+    """What the controller does to a server that it cannot verify."""
+
+    run: Command
+    """Powers the server off or cuts its network. Runs on the controller."""
+    verify: Command
+    """Exits 0 only when the server is fenced."""
+    timeout: Timeout = 30.0
+    """For both commands together."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Login(Section):
+    """Defaults for every server. ~/.ssh/config applies beneath them."""
+
+    port: Port | None = None
+    """The SSH port."""
+    user: User | None = None
+    """The user who logs in."""
+    identity_file: LocalPath | None = None
+    """The private key to offer first."""
+    known_hosts: LocalPath | None = None
+    """The file of trusted host keys."""
+    jump: Annotated[tuple[Annotated[str, Parsed(_jump)], ...], OR_NONE] = ()
+    """A bastion as [user@]host[:port], or a list of alternatives. Commas chain hops."""
+    sudo: bool = False
+    """Run under `sudo -n`."""
+    transport: Literal["auto", "asyncssh", "ssh"] = "auto"
+    """Which SSH client connects."""
+    dir: ServerPath = "/var/lib/killswitch"
+    """Where the server keeps its halt records and undo notes."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Server(Login):
+    """A machine. Its name may hold a range, as in trade[01:04]."""
+
+    name: Name = ""
+    address: str = ""
+    """A host name, an IP address or an ssh alias, with a range if the name has one. Default: the name."""
+    groups: tuple[str, ...] = ()
+    """Names by which daemons and `--only` can select it with others."""
+    local: Annotated[bool, Parsed(_is_here, type=["boolean", "string"])] = False
+    """true: no SSH, it is the controller. A host name: local on that machine, SSH from any other."""
+    retired: str | None = None
+    """Why it is gone. It is still tried and shown, but no longer fails a run."""
+    fence: Fence | None = None
+    """What to do when it cannot be verified."""
+    lease: Timeout | None = None
+    """It halts its own trading daemons if it hears from no `serve` for this long."""
+
+    def problems(self) -> Iterator[Finding]:
+        if self.retired and self.retired.strip().lower() in ("false", "no", "off", "none", "0"):
+            yield "retired", "this key takes a reason, so any text retires the server; remove the key"
