@@ -1,0 +1,80 @@
+"""What every test gets: the sandbox, a private home, and a fleet on request."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.fleet")
+
+from tests.fleet import Controller, Fleet, enter_sandbox, require  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+_PERSONAL = ("KILLSWITCH_", "XDG_", "SSH_AUTH_SOCK", "DBUS_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    capture = config.pluginmanager.getplugin("capturemanager")
+    capture.suspend_global_capture(in_=True)
+    enter_sandbox()
+    capture.resume_global_capture()
+    capture.suspend_global_capture()
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.getplugin("terminalreporter")
+    skipped = reporter and (reporter.stats.get("skipped") or reporter.stats.get("xfailed"))
+    if skipped and os.environ.get("CI", "").lower() in ("true", "1"):
+        reporter.write_line("\nIn CI a skipped test is a failure.", red=True)
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+def _isolate(patch, folder):
+    (folder / "home").mkdir()
+    patch.setenv("HOME", str(folder / "home"))
+    patch.setenv("KILLSWITCH_STATE_DIR", str(folder / "state"))
+    patch.setenv("KILLSWITCH_DIR", str(folder / "dir"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_session(tmp_path_factory):
+    """Covers fixtures that outlive one test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.upper().startswith(_PERSONAL)]:
+            patch.delenv(name)
+        _isolate(patch, tmp_path_factory.mktemp("session"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _private_home(tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp() / "homes" / os.urandom(6).hex()
+    folder.mkdir(parents=True)
+    with pytest.MonkeyPatch.context() as patch:
+        _isolate(patch, folder)
+        yield
+
+
+def _fleet():
+    require("fleet")
+    with Fleet() as fleet:
+        yield fleet
+
+
+fleet = pytest.fixture(_fleet, name="fleet")
+module_fleet = pytest.fixture(_fleet, name="module_fleet", scope="module")
+
+
+@pytest.fixture
+def controller(fleet, tmp_path):
+    """Runs `killswitch` on whatever `fleet.inventory()` last wrote."""
+    return Controller(tmp_path / "controller", fleet.folder / "killswitch.yaml")
