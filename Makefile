@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+# The tests mostly wait for servers, so more workers than cores pay.
+WORKERS ?= 4
+SEED ?= 1
+SCENARIOS ?= 500
+
+BIN = $(VENV)/bin
+INSTALL = -m pip install --quiet --disable-pip-version-check
+SHELL_FILES = .ci/run $(shell find killswitch scripts tests $(wildcard benchmarks playbooks) -name '*.sh')
+
+.PHONY: demo test lint faults constraints system-packages
+.NOTPARALLEL:
+
+demo: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/killswitch demo
+
+test: system-packages lint
+	scripts/test.sh $(BIN) $(WORKERS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@if command -v shellcheck >/dev/null || [ -n "$$CI" ]; \
+	then shellcheck $(SHELL_FILES) && echo "shellcheck passed"; \
+	else echo "SKIPPED: needs shellcheck"; fi
+
+faults: system-packages $(VENV)/.installed
+	$(BIN)/python -m tests.faults --seed $(SEED) --scenarios $(SCENARIOS)
+
+constraints:
+	scripts/constraints.sh $(PYTHON)
+
+system-packages:
+	@scripts/system-packages.sh
+
+$(DEMO_VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/python $(INSTALL) --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev,postgres,venues]'
+	touch $@

@@ -1,0 +1,37 @@
+#!/bin/sh
+# Run each test once and check both coverage floors. Usage: test.sh VENV/bin WORKERS
+set -u
+bin=$1 workers=$2 failed=
+reports=$(mktemp -d)
+trap 'rm -rf "$reports"' EXIT
+
+core=
+for name in model assets text threads paths plan switch remote transport actions journal gate session; do
+    core="$core,killswitch/$name.py,killswitch/$name/*"
+done
+
+run() {
+    stage=$1
+    shift
+    "$bin/pytest" -q -n "$workers" --dist worksteal --cov --cov-report= --junitxml "$reports/$stage.xml" "$@" ||
+        failed="$failed, $stage tests"
+}
+
+floor() {
+    title=$1 percent=$2
+    shift 2
+    echo "Coverage of $title (at least $percent%):"
+    if grep -q '<skipped' "$reports"/*.xml; then
+        echo "Not enforced, because tests were skipped."
+        percent=0
+    fi
+    "$bin/coverage" report --fail-under "$percent" "$@" || failed="$failed, coverage of $title"
+}
+
+# The safety tests go first, so that nothing else can count towards the core's floor.
+run safety tests/safety
+floor "the safety core" 100 --include "${core#,}"
+run other tests --ignore tests/safety --cov-append
+floor "the whole package" 90
+
+[ -z "$failed" ] || { echo "FAILED: ${failed#, }"; exit 1; }
