@@ -8,10 +8,15 @@ from typing import Annotated
 
 from killswitch.inventory.errors import quoted
 from killswitch.inventory.fields import DERIVED, OR_NONE, Duration, Parsed, Section, Timeout
+from killswitch.inventory.sections.alerts import Alerts
 from killswitch.inventory.sections.daemons import Daemon
 from killswitch.inventory.sections.env_files import EnvFile
+from killswitch.inventory.sections.hooks import Hook
+from killswitch.inventory.sections.notify import Notifier
 from killswitch.inventory.sections.registries import Registry
+from killswitch.inventory.sections.serve import Serve
 from killswitch.inventory.sections.servers import Login, Server
+from killswitch.inventory.sections.venues import Venue
 
 PIN_VARIABLE = "KILLSWITCH_PIN"
 
@@ -75,6 +80,14 @@ class Inventory(Section):
     """Where tokens are kept, by name, or `none`. Without it, level 4 runs but fails."""
     env_files: Annotated[tuple[EnvFile, ...], OR_NONE] = ()
     """The files that level 4 locks."""
+    venues: dict[str, Venue] = field(default_factory=dict)
+    """The accounts whose open orders a halt cancels, by name."""
+    hooks: dict[str, Hook] = field(default_factory=dict)
+    """Commands and HTTP requests of your own that a halt runs, by name."""
+    serve: Serve = field(default_factory=Serve)
+    alerts: Alerts = field(default_factory=Alerts)
+    notify: dict[str, Notifier] = field(default_factory=dict)
+    """Who is told of halts and resumes, by name."""
 
     path: Annotated[Path, DERIVED] = Path()
     digest: Annotated[str, DERIVED] = ""
