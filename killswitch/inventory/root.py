@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 from killswitch.inventory.errors import quoted
-from killswitch.inventory.fields import DERIVED, OR_NONE, Duration, Parsed, Section, Timeout
+from killswitch.inventory.fields import DERIVED, OR_NONE, Duration, Finding, Parsed, Section, Timeout
 from killswitch.inventory.sections.alerts import Alerts
 from killswitch.inventory.sections.daemons import Daemon
 from killswitch.inventory.sections.env_files import EnvFile
@@ -71,7 +72,7 @@ class Inventory(Section):
     live_drills: bool = False
     """Allow `drill --live`, which really halts."""
     timing: Timing = Timing()
-    ssh: Login = Login()
+    ssh: Login = field(default_factory=Login)
     servers: dict[str, Server] = field(default_factory=dict)
     """The machines, by name."""
     daemons: dict[str, Daemon] = field(default_factory=dict)
@@ -95,6 +96,10 @@ class Inventory(Section):
     registries_declared: Annotated[bool, DERIVED] = False
     secret_names: Annotated[frozenset[str], DERIVED] = frozenset({PIN_VARIABLE})
     warnings: Annotated[tuple[str, ...], DERIVED] = ()
+
+    def cautions(self) -> Iterator[Finding]:
+        if not self.daemons:
+            yield "daemons", "there are none, so a halt stops no process; declare what runs on the servers"
 
     def child_environment(self) -> dict[str, str]:
         """The environment for a program that killswitch starts: this one, less the secrets."""

@@ -1,0 +1,169 @@
+"""From what a sweep saw to a step: every reason to doubt it comes before the counts."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from killswitch.actions.venues.client import may_pass
+from killswitch.actions.venues.exchange import Exchange, Reply
+from killswitch.actions.venues.orders import Order, Position, Purpose
+from killswitch.actions.venues.sweep import Look, Sweep
+from killswitch.model import Kind, Status, Step
+from killswitch.text import count, printable, seconds
+
+_SHOWN = 5
+
+Doubt = tuple[Status, str]
+
+
+async def halt_step(sweep: Sweep, peers: Sequence[Exchange]) -> Step:
+    """The verdict on a sweep that has run. `peers` are the inventory's other venues."""
+    look = sweep.look or Look(final=False)
+    doubts = [*_open_orders(sweep, look), *_blind_spots(sweep, look), *await _names(sweep, look, peers)]
+    if running := sweep.traders.result():
+        doubts.append((Status.UNKNOWN, f"{_some(running)} not verified down, and may place more orders"))
+    still_open = set(look.doomed)
+    ended = [order for order in sweep.seen if order not in still_open]
+    cancelled = [order for order in ended if sweep.replies.get(order) is Reply.ACCEPTED]
+    # An order that a failed listing left out has not been seen to end.
+    gone = [order for order in ended if sweep.replies.get(order) is not Reply.ACCEPTED]
+    unsure = [] if look.final and not look.errors and not look.cut else gone
+    piles = {"cancelled": cancelled, "gone": [] if unsure else gone, "open": look.doomed + unsure}
+    words = [f"cancelled {count(len(cancelled), 'order')}"] if sweep.seen else []
+    if piles["gone"]:
+        words.append(f"{len(gone)} filled or ended meanwhile")
+    if not doubts and not sweep.seen:
+        words.append("no order to cancel")
+    return await _step(sweep, look, doubts, words, piles, Status.DONE if sweep.seen else Status.ALREADY)
+
+
+async def rehearsal_step(sweep: Sweep, look: Look) -> Step:
+    """The verdict on a look that cancelled nothing."""
+    doubts = [*_blind_spots(sweep, look), *await _names(sweep, look, ())]
+    words = [] if look.errors else [f"would cancel {count(len(look.doomed), 'order')}"]
+    return await _step(sweep, look, doubts, words, {"open": look.doomed}, Status.DONE)
+
+
+async def _step(
+    sweep: Sweep,
+    look: Look,
+    doubts: list[Doubt],
+    words: list[str],
+    piles: dict[str, list[Order]],
+    otherwise: Status,
+) -> Step:
+    outside = [order for order in look.others if not sweep.scope.allows(order.market)]
+    piles = {**piles, "kept": look.kept, "outside": outside}
+    data: dict[str, Any] = {key: [order.to_dict() for order in pile] for key, pile in piles.items()}
+    data["counts"] = {key: len(pile) for key, pile in piles.items()}
+    positions, about_positions = await _positions(sweep, look)
+    data["positions"] = positions and [position.to_dict() for position in positions]
+    data["may_place_more"], data["tested"] = sweep.traders.result(), sweep.exchange.tested
+    notes = [*words, *_notes(sweep, look, outside), *about_positions]
+    statuses = [status for status, _ in doubts]
+    status = next((one for one in (Status.FAILED, Status.UNKNOWN) if one in statuses), otherwise)
+    detail = printable("; ".join([*(text for _, text in doubts), *notes]))
+    return Step(Kind.VENUE, sweep.account.name, None, status, detail=detail, data=data)
+
+
+def _open_orders(sweep: Sweep, look: Look) -> Iterator[Doubt]:
+    if sweep.comes_back:
+        yield Status.FAILED, "new orders keep appearing; something is still trading on this account"
+    elif stuck := [order for order in look.doomed if sweep.outlived_cancel(order)]:
+        reason = next((f" ({sweep.reasons[order]})" for order in stuck if order in sweep.reasons), "")
+        ids = _some([order.id for order in stuck])
+        yield Status.FAILED, f"{count(len(stuck), 'order')} would not cancel: {ids}{reason}"
+    elif sweep.timed_out:
+        yield Status.UNKNOWN, f"not confirmed in {seconds(sweep.account.timeout)}; assume orders are open"
+
+
+def _blind_spots(sweep: Sweep, look: Look) -> Iterator[Doubt]:
+    doubts = (
+        (Status.UNKNOWN if may_pass(error) else Status.FAILED, sweep.exchange.explain(error))
+        for error in look.errors
+    )
+    yield from dict.fromkeys(doubts)
+    if look.cut:
+        yield Status.UNKNOWN, "its list of open orders was cut short; check the rest at the venue"
+
+
+async def _names(sweep: Sweep, look: Look, peers: Sequence[Exchange]) -> list[Doubt]:
+    """Orders that stay open only because of how a market was named."""
+    listed = {order.market for order in (*sweep.seen, *look.doomed, *look.kept, *look.others)}
+    unknown = [name for name in sweep.unknown if not any(market.is_among([name]) for market in listed)]
+    texts = [
+        f"`symbols` has {name}, which is no market here; correct it"
+        for name in unknown
+        if name in sweep.scope.symbols
+    ]
+    if sweep.scope.assets and (barred := _barred(sweep, look, peers)):
+        texts.append(f"{_open_in(barred)}, outside `symbols`; cancel by hand, or add the market")
+    for name in unknown:
+        if name in sweep.scope.assets and (suspects := await _suspects(name, sweep, look, peers)):
+            texts.append(f"{name} is no market here, but {_open_in(suspects)}; halt it by that name")
+    return [(Status.FAILED, text) for text in texts]
+
+
+def _barred(sweep: Sweep, look: Look, peers: Sequence[Exchange]) -> list[Order]:
+    """The halted asset's orders that neither this entry nor another on the same key may touch."""
+    twins = [peer.account for peer in peers if peer.account.credentials == sweep.account.credentials]
+    return [
+        order
+        for order in look.others
+        if sweep.scope.halts(order.market)
+        and not any(not twin.symbols or order.market.is_among(twin.symbols) for twin in twins)
+    ]
+
+
+async def _suspects(name: str, sweep: Sweep, look: Look, peers: Sequence[Exchange]) -> list[Order]:
+    """The open orders that may be what `name` was meant to halt."""
+    others = [order for order in look.others if sweep.scope.allows(order.market)]
+    alike = [order for order in others if order.market.resembles(name)]
+    if alike or not others or sweep.scope.symbols:
+        return alike
+    known = await asyncio.gather(*(_knows(peer, name) for peer in peers))
+    return [] if any(known) else others
+
+
+async def _knows(peer: Exchange, name: str) -> bool:
+    try:
+        async with asyncio.timeout(peer.account.timeout):
+            await peer.load_markets()
+            return await peer.knows(name)
+    except Exception:
+        return False
+
+
+async def _positions(sweep: Sweep, look: Look) -> tuple[list[Position] | None, list[str]]:
+    if sweep.look is None or look.errors:
+        return None, []
+    try:
+        async with asyncio.timeout(sweep.account.timeout / 2):
+            positions = await sweep.positions()
+    except Exception as error:
+        cause = "no answer" if isinstance(error, TimeoutError) else sweep.exchange.explain(error)
+        return None, [f"positions not read ({cause})"]
+    if not positions:
+        return positions, []
+    held = [f"{one.market.symbol} {'long' if one.long else 'short'} {one.size:g}" for one in positions]
+    return positions, [f"{count(len(held), 'position')} still open: {_some(held)}"]
+
+
+def _notes(sweep: Sweep, look: Look, outside: list[Order]) -> Iterator[str]:
+    if look.kept:
+        yield f"kept {len(look.kept)} protective"
+    if not sweep.account.keep_protective and any(one.purpose is not Purpose.TRADE for one in sweep.seen):
+        yield "stops were cancelled too, so positions are unguarded"
+    if outside and not sweep.scope.assets:
+        yield f"left {_open_in(outside)}, outside `symbols`"
+    if not sweep.exchange.tested:
+        yield f"{sweep.account.ccxt} is untested: check it for kinds of order that ccxt does not list"
+
+
+def _open_in(orders: Sequence[Order]) -> str:
+    return f"{count(len(orders), 'order')} open in {_some(sorted({one.market.symbol for one in orders}))}"
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + rest
