@@ -1,0 +1,277 @@
+# shellcheck shell=sh disable=SC2034,SC2154
+# The sequence of a halt: record, note, signal, hold, wait, kill, read back.
+# Managers supply the acts (lib/targets.sh lists them); only this file gives a verdict.
+
+# ks_begin IDS writes the record and the holds. It fails only if this id was released here.
+ks_begin() {
+    if ks_is_released "$ks_halt"; then
+        ks_emit refused
+        return 1
+    fi
+    ks_new_folder=
+    [ -d "$ks_dir" ] || ks_new_folder=1
+    ks_make_folders
+    ks_record_status='done'
+    [ ! -s "$ks_dir/halts/$ks_level-$ks_halt.json" ] || ks_record_status=already
+    ks_write_record
+    ks_open=$*
+    ks_each ks_claim
+    ks_owes_record=1
+}
+
+# Reading the record back can wait until the first signals are out.
+ks_report_record() {
+    [ -n "${ks_owes_record-}" ] || return 0
+    ks_owes_record=
+    if ks_record_is_whole && [ -z "$ks_unsaved" ]; then
+        ks_emit step record "$ks_record_status" 1 ''
+    elif [ -e "$ks_record_file" ] && [ -w "$ks_dir/undo" ]; then
+        ks_emit step record failed 0 "$ks_dir is full; free some space and halt again"
+    else
+        ks_emit step record failed 0 "cannot write $ks_dir, so gates do not see the halt; set sudo: true or a writable dir"
+    fi
+}
+
+# ks_stage LANE... stops the daemons of these lanes, and returns when each has its verdict.
+ks_stage() {
+    ks_lanes ks_halt_lane "$@"
+    ks_report_record
+}
+
+ks_finish() {
+    ks_report_record
+    # So that the halt outlives a power cut. Some systems sync every disk, so nothing waits for it.
+    (sync "$ks_record_file" "$ks_dir/halts" "$ks_dir/undo"/*."$ks_halt".* >/dev/null 2>&1 &)
+}
+
+ks_halt_lane() {
+    ks_load "${ks_open%% *}"
+    if [ -n "$spare" ]; then
+        ks_report_record
+        ks_spare_gated && return
+    fi
+    [ "$manager" = process ] || ks_report_record
+    ks_each ks_recall_processes
+    ks_observe
+    ks_count_protected
+    ks_now
+    ks_each ks_admit
+    ks_signal
+    ks_report_record
+    # shellcheck disable=SC2086
+    [ -z "$ks_open" ] || ks_verb hold $ks_open
+    ks_pause=1
+    while [ -n "$ks_open" ]; do
+        ks_rest
+        ks_observe
+        ks_doomed=
+        ks_each ks_advance
+        [ -z "$ks_doomed" ] || ks_kill
+        ks_signal
+    done
+    ks_check_protected
+}
+
+# Notes how to bring the current daemon back, before anything is done to it.
+ks_admit() {
+    if [ "$state" = missing ] && [ -z "$pids" ]; then
+        ks_verdict failed "${why:-not found on this server}"
+        return
+    fi
+    ks_get shared
+    if [ -n "$ks_value" ]; then
+        ks_current=$id
+        ks_load "$ks_value"
+        ks_guard=$name
+        ks_load "$ks_current"
+        ks_set refused "protected $ks_guard runs in its cgroup; give that its own unit"
+    else
+        ks_verb note
+    fi
+    if [ -n "$refused" ]; then
+        ks_verdict failed "left running: $refused"
+        return
+    fi
+    if ks_is_running; then ks_mark_running; fi
+    ks_remember_processes
+    ks_set due "$((ks_clock + grace))"
+}
+
+# Asks each manager once, and sends TERM to processes that no manager is going to stop.
+ks_signal() {
+    ks_asking='' ks_terming=''
+    ks_each ks_choose_signal
+    # A stopped process acts on TERM only once it continues.
+    # shellcheck disable=SC2086
+    [ -z "$ks_terming" ] || { kill -TERM $ks_terming; kill -CONT $ks_terming; } 2>/dev/null
+    # shellcheck disable=SC2086
+    [ -z "$ks_asking" ] || ks_verb stop $ks_asking
+}
+
+ks_choose_signal() {
+    if [ "$state" != down ]; then
+        ks_get asked
+        [ -n "$ks_value" ] || { ks_set asked 1 && ks_asking="$ks_asking $id"; }
+        return
+    fi
+    [ -n "$pids" ] && [ "$phase" != killed ] || return 0
+    # Children made during the grace may be the daemon's own clean-up, so after the first
+    # round only those whose parent has gone are signalled.
+    ks_get termed
+    ks_tops
+    [ -n "$ks_value" ] || ks_tops=$pids
+    for ks_pid in $ks_tops; do
+        ks_in "$ks_pid" "$ks_value" || ks_terming="$ks_terming $ks_pid"
+    done
+    ks_set termed "$ks_value $ks_tops"
+}
+
+# Sleeps until the next look: briefly while something is stopping, else until a settle ends.
+ks_rest() {
+    ks_now
+    ks_wait=10000
+    ks_each ks_shorten_wait
+    [ "$ks_wait" -le 0 ] || ks_sleep "$ks_wait"
+    [ "$ks_pause" -ge 8 ] || ks_pause=$((ks_pause * 2))
+    ks_now
+}
+
+ks_shorten_wait() {
+    ks_need=$((due - ks_clock))
+    if [ "$phase" != settling ] && { [ "$ks_need" -gt "$ks_pause" ] || [ "$ks_need" -le 0 ]; }; then
+        ks_need=$ks_pause
+    fi
+    [ "$ks_wait" -le "$ks_need" ] || ks_wait=$ks_need
+}
+
+ks_advance() {
+    ks_remember_processes
+    # A transient unit or a container run with --rm vanishes once it has stopped.
+    [ "$state" != missing ] || ks_set state down
+    if ks_is_gone; then
+        ks_advance_gone
+    elif ks_is_running && ks_came_back; then
+        ks_fail_respawned
+    elif [ "$ks_clock" -lt "$due" ] && ! ks_keeps_returning; then
+        [ -n "$was" ] || ! ks_is_running || { ks_verb note; ks_mark_running; }
+    elif [ "$phase" != killed ] || [ "$ks_clock" -lt "$((due + ks_patience))" ]; then
+        ks_doomed="$ks_doomed $id"
+    else
+        ks_give_up
+    fi
+}
+
+ks_advance_gone() {
+    if [ "$held" = 1 ] || { [ "$phase" = settling ] && [ "$ks_clock" -ge "$due" ]; }; then
+        ks_doubt
+        if [ -n "$ks_doubt" ]; then
+            ks_verdict failed "$ks_doubt"
+        elif [ -n "$fault" ]; then
+            ks_verdict failed "stopped, but $fault"
+        elif [ -n "$was" ]; then
+            ks_verdict 'done'
+        else
+            ks_verdict already
+        fi
+    elif [ "$phase" != settling ]; then
+        ks_set phase settling
+        ks_set due "$((ks_clock + ks_settle))"
+    fi
+}
+
+ks_came_back() {
+    [ "$phase" != settling ] || return 0
+    [ "$phase" = killed ] && [ "$state" = down ] || return 1
+    ks_get killed
+    ks_tops
+    for ks_pid in $ks_tops; do
+        ks_in "$ks_pid" "$ks_value" || return 0
+    done
+    return 1
+}
+
+# A loop that restarts it at once is never seen empty. After three new starts, its grace is over.
+ks_keeps_returning() {
+    ks_get termed
+    ks_tops
+    [ -n "$ks_value" ] && [ -n "$ks_tops" ] || return 1
+    for ks_pid in $pids; do
+        ! ks_in "$ks_pid" "$ks_value" || return 1
+    done
+    ks_get returns
+    ks_set returns "x$ks_value"
+    [ "$returns" = xxx ]
+}
+
+ks_fail_respawned() {
+    [ -n "$was" ] || { ks_verb note; ks_mark_running; }
+    # shellcheck disable=SC2086
+    if [ "$state" = down ]; then kill -TERM $pids 2>/dev/null; else ks_verb stop "$id"; fi
+    ks_get parent
+    ks_set held 0
+    ks_verdict failed "came back after kill${ks_value:+ (parent: $ks_value)}"
+}
+
+# A process that forks faster than we scan would outrun KILL, so first STOP until no more appear.
+ks_kill() {
+    ks_frozen='' ks_rounds=0
+    while ks_collect_doomed && [ -n "$ks_fresh" ] && [ "$ks_rounds" -lt 20 ]; do
+        # shellcheck disable=SC2086
+        kill -STOP $ks_fresh 2>/dev/null
+        ks_frozen="$ks_frozen$ks_fresh" ks_rounds=$((ks_rounds + 1))
+        ks_scan
+    done
+    # CONT frees any that turned out to be another daemon's.
+    # shellcheck disable=SC2086
+    [ -z "$ks_frozen" ] || { kill -KILL $ks_victims; kill -CONT $ks_frozen; } 2>/dev/null
+    for ks_next in $ks_doomed; do
+        ks_load "$ks_next"
+        ks_get killed
+        ks_set killed "$ks_value $pids"
+        [ "$phase" != killed ] || continue
+        ks_set phase killed
+        ks_set due "$ks_clock"
+        [ "$state" = down ] || ks_verb kill
+    done
+    ks_pause=1
+    [ "$ks_rounds" -gt 0 ] || ks_pause=8
+}
+
+ks_collect_doomed() {
+    ks_victims='' ks_fresh=''
+    for ks_next in $ks_doomed; do
+        ks_load "$ks_next"
+        ks_victims="$ks_victims $pids"
+        for ks_pid in $pids; do
+            ks_in "$ks_pid" "$ks_frozen" || ks_fresh="$ks_fresh $ks_pid"
+        done
+    done
+}
+
+ks_give_up() {
+    ks_set held 0
+    if ! ks_is_running; then
+        [ "$state" != down ] || why=$ks_blind
+        ks_verdict unknown "${why:-its manager gave no answer}"
+    elif [ -n "$pids" ] && ! kill -0 "${pids%% *}" 2>/dev/null && ! ks_is_root; then
+        ks_verdict failed "still running: this login may not signal it; set sudo: true"
+    else
+        ks_verdict failed "still running${pids:+ (pid ${pids%% *})}${why:+: $why}${fault:+; $fault}"
+    fi
+}
+
+ks_count_protected() {
+    ks_alive=
+    for ks_next in $ks_protected; do
+        ks_load "$ks_next"
+        [ -z "$pids" ] || ks_alive="$ks_alive $id"
+    done
+}
+
+# We never signal a protected daemon, but one that we stop can take it along.
+ks_check_protected() {
+    for ks_next in $ks_alive; do
+        ks_load "$ks_next"
+        [ -n "$pids$ks_blind" ] || ks_emit lost "$id"
+    done
+}

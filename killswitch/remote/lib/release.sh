@@ -1,0 +1,200 @@
+# shellcheck shell=sh disable=SC2034,SC2154
+# The sequence of a resume. The controller has read the notes, and sends for each target
+# `wanted` (a note saw it running), `notes` (their file names) and ks_facts_N.
+
+# ks_each_fact NAME FUNCTION calls it with the values of each such fact, oldest first.
+ks_each_fact() {
+    ks_fact_name=$1 ks_fact_function=$2
+    "ks_facts_$id" ks_offer_fact
+}
+
+ks_offer_fact() {
+    [ "$1" = "$ks_fact_name" ] || return 0
+    shift
+    "$ks_fact_function" "$@"
+}
+
+# ks_first_fact NAME sets ks_value to the oldest such fact, or to nothing.
+ks_first_fact() {
+    ks_value=
+    ks_each_fact "$1" ks_take_first
+}
+
+ks_take_first() { [ -n "$ks_value" ] || ks_value=${1-}; }
+
+# Two resumes at once would each start a copy of a daemon. A turn is an empty file named after
+# its shell and its time, so one left by a crash or a reboot is seen to be stale.
+ks_take_turn() {
+    ks_now
+    ks_turn=$ks_dir/undo/turn-$$-$ks_clock-$ks_nonce
+    while ks_create "$ks_turn" '' && ks_turn_is_contested; do
+        rm -f -- "$ks_turn"
+        ks_sleep $((5 + $$ % 17))
+        ks_now
+        ks_turn=$ks_dir/undo/turn-$$-$ks_clock-$ks_nonce
+    done
+}
+
+ks_turn_is_contested() {
+    for ks_file in "$ks_dir/undo"/turn-*-*-*; do
+        [ "$ks_file" != "$ks_turn" ] || continue
+        ks_rival=${ks_file##*/turn-} && ks_since=${ks_rival#*-} && ks_since=${ks_since%%-*}
+        case ${ks_rival%%-*}$ks_since in *[!0-9]*) continue ;; esac
+        ks_age=$((ks_clock - ks_since))
+        [ "$ks_age" -gt -200 ] && [ "$ks_age" -lt 12000 ] && kill -0 "${ks_rival%%-*}" 2>/dev/null && return 0
+        rm -f -- "$ks_file"
+    done
+    return 1
+}
+
+ks_begin_release() {
+    ks_login_umask=$(umask)
+    ks_make_folders
+    ks_take_turn
+    for ks_id in $ks_releasing; do
+        ks_is_released "$ks_id" || ks_create "$ks_dir/released/$ks_id.json" "$ks_release$ks_nl"
+    done
+}
+
+# Opens the gates. While a record stands, no daemon is started.
+ks_remove_records() {
+    ks_record_status=already ks_standing=''
+    for ks_id in $ks_releasing; do
+        for ks_file in "$ks_dir/halts"/?-"$ks_id".json; do
+            [ -e "$ks_file" ] || [ -L "$ks_file" ] || continue
+            ks_record_status='done'
+            { mv -f -- "$ks_file" "$ks_dir/history/" || rm -f -- "$ks_file"; } 2>/dev/null
+            if [ -e "$ks_file" ] || [ -L "$ks_file" ]; then ks_standing=$ks_file; fi
+        done
+        [ -n "$ks_standing" ] || rm -f -- "$ks_dir/undo/record.$ks_id".* 2>/dev/null
+    done
+    ks_umask=$ks_login_umask
+    umask "$ks_umask"
+    if [ -z "$ks_standing" ]; then
+        ks_emit step record "$ks_record_status" 0 ''
+    else
+        ks_emit step record failed 1 "cannot remove $ks_standing; set sudo: true or make it writable"
+    fi
+}
+
+ks_end_release() { rm -f -- "$ks_turn" 2>/dev/null; }
+
+# ks_undone STATUS [DETAIL] drops the current target's notes, now that its undo is verified.
+ks_undone() {
+    for ks_file in $notes; do
+        rm -f -- "$ks_dir/undo/$ks_file" "$ks_dir/undo/$ks_file.up" "$ks_dir/undo/$key.procs" 2>/dev/null
+        [ -e "$ks_dir/undo/$ks_file" ] || continue
+        ks_verdict failed "undone, but cannot remove its note from $ks_dir/undo; make that writable"
+        return
+    done
+    ks_emit undone "$id"
+    ks_verdict "$@"
+}
+
+# Its notes stay, so that whoever releases the last hold knows that it was running.
+ks_skip_if_held() {
+    ks_is_held || return 0
+    ks_set held 1
+    ks_verdict already 'another halt still holds it'
+}
+
+ks_release_lane() {
+    ks_each ks_skip_if_held
+    [ -z "$ks_standing" ] || ks_each ks_fail_standing
+    [ -n "$ks_open" ] || return 0
+    ks_overtaken=
+    # shellcheck disable=SC2086
+    ks_verb release $ks_open
+    ks_observe
+    ks_now
+    ks_each ks_start
+    ks_pause=1
+    while [ -n "$ks_open" ]; do
+        ks_rest
+        ks_observe
+        ks_each ks_await_start
+    done
+    ks_open=${ks_overtaken# }
+    [ -z "$ks_open" ] || ks_stop_overtaken
+}
+
+ks_fail_standing() { ks_verdict failed 'not started, because the halt record still stands'; }
+
+ks_is_up() { [ "$state" = up ] || { [ "$state" = down ] && [ -n "$pids" ] && [ "$manager" = process ]; }; }
+
+ks_start() {
+    if ks_is_held; then
+        ks_overtake
+    elif [ -n "$forget" ] && { [ "$state" = missing ] || [ "$held" = 0 ]; }; then
+        ks_undone 'done' 'left as it is'
+    elif [ "$state" = missing ] && [ -z "$wanted" ]; then
+        ks_undone already
+    elif [ "$state" = missing ]; then
+        ks_verdict failed "${why:-not found on this server}; if it is gone for good, use --leave-down"
+    elif [ "$held" = 1 ] || [ -n "$fault" ]; then
+        ks_verdict failed "${fault:-its hold is still in place}"
+    elif [ -z "$wanted" ]; then
+        ks_start_nothing
+    elif [ "$state" = unknown ] || { [ -n "$ks_blind" ] && [ "$manager" = process ]; }; then
+        ks_verdict unknown "not started, as it may be running: ${why:-$ks_blind}"
+    else
+        ks_start_wanted
+    fi
+}
+
+ks_start_nothing() {
+    if [ "$state" = unknown ] && ks_has "${manager}_hold"; then
+        ks_verdict unknown "cannot tell whether its hold is gone: $why"
+    elif ks_is_running; then
+        ks_undone already
+    else
+        ks_undone already 'not started: the halt did not find it running'
+    fi
+}
+
+# One that is up already is watched too: the halt may still be in its grace, about to kill it.
+ks_start_wanted() {
+    ks_set due "$((ks_clock + ks_start_limit))"
+    if ks_is_up; then
+        ks_set was up
+        return
+    fi
+    ks_verb start
+    [ -z "$fault" ] || ks_verdict failed "$fault"
+}
+
+ks_await_start() {
+    if ks_is_held && { ks_is_running || [ "$ks_clock" -ge "$due" ]; }; then
+        ks_overtake
+    elif ! ks_is_up; then
+        if [ "$phase" = settling ]; then
+            ks_verdict failed "started, then exited${why:+: $why}"
+        elif [ "$ks_clock" -ge "$due" ]; then
+            ks_verdict failed "did not start${why:+: $why}"
+        fi
+    elif [ "$phase" != settling ]; then
+        ks_set phase settling
+        ks_set due "$((ks_clock + ks_settle))"
+    elif [ "$ks_clock" -lt "$due" ]; then
+        return
+    elif [ -n "$was" ]; then
+        ks_undone already
+    else
+        ks_undone 'done'
+    fi
+}
+
+ks_overtake() {
+    ks_overtaken="$ks_overtaken $id"
+    ks_set phase ''
+    ks_set fault ''
+    ks_close
+}
+
+# A halt arrived while this resume was lifting holds, so put back what that halt wants.
+ks_stop_overtaken() {
+    ks_each ks_announce_overtaken
+    ks_halt_lane
+}
+
+ks_announce_overtaken() { ks_emit overtaken "$id"; }

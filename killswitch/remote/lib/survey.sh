@@ -1,0 +1,92 @@
+# shellcheck shell=sh disable=SC2034,SC2154
+# Reports the state folder and the daemons as they are. It changes nothing.
+
+# ks_send_file EVENT PATH emits the name, then the lines. The controller checks both.
+ks_send_file() {
+    ks_event=$1 ks_path=$2
+    set --
+    if [ -f "$ks_path" ] && [ -r "$ks_path" ]; then
+        while [ $# -lt 5000 ] && IFS= read -r ks_stored; do set -- "$@" "$ks_stored"; done <"$ks_path"
+    fi
+    ks_emit "$ks_event" "${ks_path##*/}" "$@"
+}
+
+# A folder that cannot be listed must not read as one with no halts.
+ks_is_listable() {
+    ks_path=$1
+    while [ ! -e "$ks_path" ]; do
+        case $ks_path in ?*/*) ks_path=${ks_path%/*} ;; *) return 0 ;; esac
+    done
+    [ ! -d "$ks_path" ] || { [ -x "$ks_path" ] && { [ "$ks_path" != "$1" ] || [ -r "$1" ]; }; }
+}
+
+# ks_survey_records [ID...] lists the records, the latest releases, and these ids if released.
+ks_survey_records() {
+    for ks_folder in halts released; do
+        ks_is_listable "$ks_dir/$ks_folder" || ks_emit unreadable "$ks_dir/$ks_folder"
+    done
+    for ks_file in "$ks_dir/halts"/*.json; do
+        [ -e "$ks_file" ] || [ -L "$ks_file" ] || continue
+        ks_send_file record "$ks_file"
+        ks_id=${ks_file##*/?-}
+        set -- "$@" "${ks_id%.json}"
+    done
+    for ks_file in "$ks_dir/undo"/record.*; do
+        [ ! -e "$ks_file" ] || ks_emit note "${ks_file##*/}"
+    done
+    for ks_id; do
+        ! ks_is_released "$ks_id" || ks_emit released "$ks_id"
+    done
+    set -- "$ks_dir/released"/*.json
+    [ $# -le 50 ] || shift $(($# - 50))
+    for ks_file; do
+        [ ! -e "$ks_file" ] || ks_emit released "${ks_file##*/}"
+    done
+}
+
+ks_survey_notes() {
+    ks_is_listable "$ks_dir/undo" || ks_emit unreadable "$ks_dir/undo"
+    for ks_file in "$ks_dir/undo"/*.*.*; do
+        [ -e "$ks_file" ] || continue
+        # What another user wrote could make root start anything.
+        if ks_is_ours "$ks_file"; then ks_send_file note "$ks_file"; else ks_emit foreign "${ks_file##*/}"; fi
+        ks_id=${ks_file##*/} && ks_id=${ks_id#*.} && ks_id=${ks_id%%.*}
+        ! ks_is_released "$ks_id" || ks_emit released "$ks_id"
+    done
+}
+
+ks_survey_lane() {
+    ks_each ks_recall_processes
+    ks_observe
+    ks_each ks_report_state
+}
+
+ks_report_state() {
+    ks_gate=0
+    ks_doubt
+    if ks_is_running; then
+        ks_seen=running
+        if [ -n "$spare" ] && ks_gate_reads_here; then ks_gate=1; fi
+    elif ks_is_gone && [ -z "$ks_doubt" ]; then
+        ks_seen=stopped
+    else
+        ks_seen=unknown
+        [ "$state" != missing ] || : "${why:=not found on this server}"
+        why=${why:-${ks_blind:-$ks_doubt}}
+    fi
+    ks_emit state "$id" "$ks_seen" "$held" "$ks_gate" "$why" "$pids"
+}
+
+# ks_survey_history [ID]
+ks_survey_history() {
+    ks_is_listable "$ks_dir/history" || ks_emit unreadable "$ks_dir/history"
+    for ks_file in "$ks_dir/halts"/*"$1".json "$ks_dir/history"/*"$1".json; do
+        [ ! -e "$ks_file" ] || ks_send_file record "$ks_file"
+    done
+    for ks_file in "$ks_dir/released"/*"$1".json; do
+        [ ! -e "$ks_file" ] || ks_send_file release "$ks_file"
+    done
+    for ks_file in "$ks_dir/history"/*"$1".log; do
+        [ ! -e "$ks_file" ] || ks_send_file log "$ks_file"
+    done
+}

@@ -1,0 +1,67 @@
+# shellcheck shell=sh disable=SC2034,SC2154
+# Plain processes, found by their command line. Nothing manages them, so the driver does the
+# signalling and there is no hold.
+
+process_probe() {
+    for process_id; do
+        ks_load "$process_id"
+        ks_set state down
+        ks_get uid
+        [ -z "$m_user" ] || [ -n "$ks_value" ] || ks_account "$m_user" ||
+            { ks_set state missing && ks_set why "no user $m_user on this server"; }
+    done
+}
+
+# A pidfile proves nothing: it only says which of the matching processes is the main one.
+process_read_pidfile() {
+    process_listed=
+    [ -f "$m_pidfile" ] || return 0
+    { read -r process_listed _ <"$m_pidfile"; } 2>/dev/null
+    process_listed=${process_listed%%[!0-9]*}
+    [ "${process_listed:-0}" -gt 1 ] 2>/dev/null && [ -z "$pids" ] && kill -0 "$process_listed" 2>/dev/null || return 0
+    ks_remark "its pidfile names pid $process_listed, which does not match and was left alone"
+}
+
+# Sets process_main and process_uid. A wrapper such as sudo may match too, and the daemon must
+# not come back as root because of it, so any other user's process goes first.
+process_choose_main() {
+    process_main='' process_uid=''
+    for process_tree in $trees; do
+        process_rest=${process_tree#*/}
+        if [ -z "$process_main" ] || [ "$process_uid" = 0 ] || [ "${process_tree%%/*}" = "$process_listed" ]; then
+            process_main=${process_tree%%/*} process_uid=${process_rest%%/*}
+        fi
+    done
+}
+
+process_note() {
+    process_read_pidfile
+    process_choose_main
+    [ -n "$process_main" ] || return 0
+    process_was_in=$PWD process_folder=''
+    if [ "$ks_table" != proc ]; then
+        process_folder=$(ks_as '' lsof -a -p "$process_main" -d cwd -Fn 2>/dev/null | sed -n 's/^n//p')
+    elif cd -P "$ks_proc/$process_main/cwd" 2>/dev/null; then
+        process_folder=$PWD
+        cd "$process_was_in" 2>/dev/null || cd / || :
+    fi
+    case $process_folder in "$ks_proc"/*) process_folder= ;; esac
+    ks_fact ran "$process_uid" "$process_folder"
+}
+
+process_recall() { process_uid=${1-} process_folder=${2-}; }
+
+process_start() {
+    if [ -z "$m_start" ]; then
+        ks_set fault 'start by hand (it has no start command), then resume again'
+        return
+    fi
+    process_uid='' process_folder=''
+    ks_each_fact ran process_recall
+    if [ -z "$process_uid$m_user" ] && ks_is_root; then
+        ks_set fault 'start by hand: the note of its user is lost; or resume from the controller that halted it'
+    elif ! process_error=$(ks_launch "${m_user:-$process_uid}" "${process_folder:-/}" "$m_start" 2>&1); then
+        ks_set fault "cannot run its start command: $process_error"
+    fi
+    ks_set why 'nothing matches its pattern after its start command'
+}

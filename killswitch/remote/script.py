@@ -1,0 +1,55 @@
+"""Assembles what a server's shell reads: the shell files, then jobs."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+CORE = "lib/core.sh"
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Shell text for one server. It may run again after a cut connection, so it must be idempotent."""
+
+    body: str
+    needs: tuple[str, ...] = ()
+    """The files of this package that define what the body calls."""
+    timeout: float = 10.0
+
+
+def quote(text: str) -> str:
+    """One shell word that stands for exactly this text. No shell can hold a NUL, so that is dropped."""
+    return "'" + text.replace("\0", "").replace("'", "'\\''") + "'"
+
+
+def assign(**values: object) -> str:
+    """Shell that sets these variables."""
+    return " ".join(f"{name}={quote(str(value))}" for name, value in values.items())
+
+
+def to_bytes(text: str) -> bytes:
+    """File names that are not UTF-8 go back to a server as they came."""
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="replace")
+
+
+@functools.cache
+def library(name: str) -> str:
+    """A file without its comments and indentation: bash reads a pipe one byte at a time."""
+    with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
+        lines = [line.strip(" \n") for line in file]
+    text = "".join(f"{line}\n" for line in lines if line and not line.startswith("#"))
+    if name.endswith(".awk"):
+        return f"ks_{os.path.basename(name).replace('.', '_')}={quote(text)}\n"
+    return text
+
+
+def frame(body: str, nonce: str) -> str:
+    """A job as one command, which a shell starts only once all of it has arrived.
+
+    It runs in the background, so that a slow job never holds up the next, and without the
+    script's input, which its children would eat. `jobs` makes the shell forget finished ones.
+    """
+    return f"jobs >/dev/null\n(\nks_job {nonce}\n{body}\nks_end\n) </dev/null &\n"
