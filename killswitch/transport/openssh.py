@@ -1,0 +1,196 @@
+"""Logins through the system `ssh`."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from killswitch.transport import causes
+from killswitch.transport.master import Borrowed, Master, Shared
+from killswitch.transport.patterns import algorithms
+from killswitch.transport.process import Client, Process
+from killswitch.transport.shell import Stream, Unreachable
+from killswitch.transport.sshconfig import Options
+from killswitch.transport.target import Request, Target
+from killswitch.transport.tasks import Scope
+from killswitch.transport.turns import Turn
+
+P = TypeVar("P", bound=Process)
+
+KEEPALIVE_INTERVAL, KEEPALIVES_MISSED = 4, 2
+_KEEPALIVE = (f"ServerAliveInterval={KEEPALIVE_INTERVAL}", f"ServerAliveCountMax={KEEPALIVES_MISSED}")
+_ALWAYS = (
+    *("BatchMode=yes", "StrictHostKeyChecking=yes", "NoHostAuthenticationForLocalhost=no"),
+    *("CheckHostIP=no", "UpdateHostKeys=no", "LogLevel=ERROR", "ControlPersist=no"),
+    *("ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no", "PermitLocalCommand=no"),
+)
+# Older clients refuse these keywords, so they are overridden only where ssh_config has them.
+_IF_SET = {
+    "remotecommand": "none",
+    "sessiontype": "default",
+    "stdinnull": "no",
+    "forkafterauthentication": "no",
+}
+# OpenSSH's first choice, sntrup761, makes a login three times slower.
+_QUICK_EXCHANGES = ("curve25519-sha256", "ecdh-sha2-nistp256")
+_NO_EXCHANGE = re.compile(r"no matching key exchange|Unsupported KEX|Bad SSH2 Kex")
+_DENIED = re.compile(r"Permission denied \(|Too many authentication failures")
+_SIGNS: tuple[tuple[str, Callable[[Target], Unreachable]], ...] = (
+    ("REVOKED HOST KEY|revoked by file", causes.revoked_key),
+    ("HOST IDENTIFICATION HAS CHANGED", causes.changed_key),
+    ("Host key verification failed", causes.unknown_key),
+    ("Could not resolve hostname", causes.unknown_name),
+    ("UNPROTECTED PRIVATE KEY FILE(?s:.*)Permission denied", causes.open_key),
+    ("[Ss]tdio forwarding( request)? failed", causes.not_forwarded),
+    ("kex_exchange_identification|banner exchange", causes.Dropped),
+)
+_CONNECT = re.compile(r"connect to host \S+ port \d+: (.*)")
+
+
+class _Denied(Unreachable):
+    """The host key was right, and none of our keys was accepted."""
+
+
+class OpenSsh:
+    def __init__(self, environment: Mapping[str, str], config_file: str | None, scope: Scope, lasting: bool):
+        self.program = shutil.which("ssh", path=environment.get("PATH"))
+        self._environment = {**environment, "SSH_ASKPASS_REQUIRE": "never"}
+        # ssh runs a ProxyCommand with $SHELL, and a service account's refuses to run anything.
+        if environment.get("SHELL", "").endswith(("/nologin", "/false")):
+            self._environment["SHELL"] = "/bin/sh"
+        self._config = ["-F", config_file] if config_file else []
+        self._scope = scope
+        self._lasting = lasting
+
+    async def settings(self, request: Request) -> Options:
+        """What `ssh -G` says."""
+        with contextlib.closing(self._start(self._command(request, (), "-G"))) as process:
+            output = await process.everything()
+        if process.status:
+            raise Unreachable(f"ssh cannot use its configuration ({process.explain()}); correct it")
+        options: Options = {}
+        for line in os.fsdecode(output).splitlines():
+            keyword, _, value = line.partition(" ")
+            values = value.split() if keyword.endswith("knownhostsfile") else [value]
+            options[keyword] = (*options.get(keyword, ()), *values)
+        return options
+
+    async def shell(self, target: Target, via: Shared | None, turn: Turn, command: str) -> Stream:
+        def start(options: Sequence[str]) -> Client:
+            own = ["ControlMaster=no", "ControlPath=none", *(_KEEPALIVE if self._lasting else ())]
+            return self._start([*self._command(target.request, [*options, *own]), command])
+
+        try:
+            return await self._login(target, via, turn, start)
+        except _Denied:
+            socket = _quoted(await self._users_master(target))
+        process = start([f"ControlPath={socket}", "ProxyCommand=false", *_overrides(target)])
+        if await process.greet():
+            return process
+        raise causes.no_shell(target.place, target.user, process)
+
+    async def bastion(self, target: Target, via: Shared | None, turn: Turn) -> Shared:
+        def start(options: Sequence[str]) -> Master:
+            def command(socket: str) -> list[str]:
+                sharing = ["ControlMaster=yes", f"ControlPath={_quoted(socket)}", *_KEEPALIVE]
+                return self._command(target.request, [*sharing, *options], "-N")
+
+            return self._scope.hold(Master(command, self._environment))
+
+        try:
+            return await self._login(target, via, turn, start)
+        except _Denied:
+            return Borrowed(await self._users_master(target))
+
+    async def _login(
+        self, target: Target, via: Shared | None, turn: Turn, start: Callable[[Sequence[str]], P]
+    ) -> P:
+        """Try with each shortcut, and then without the one that was in the way."""
+        turn.expect(causes.no_answer(target))
+        turn.busy()
+        options = [*_overrides(target), *self._proxy(target, via)]
+        shortcuts = _shortcuts(target)
+        while not await (process := start([*options, *shortcuts.values()])).greet():
+            obstacle = next((sign for sign in shortcuts if sign.search(process.complaints)), None)
+            if not obstacle:
+                raise _failure(target, process)
+            del shortcuts[obstacle]
+        return process
+
+    async def _users_master(self, target: Target) -> str:
+        """The socket of a connection that the user has open, say after a second factor.
+
+        It comes last because its host key may not have been checked, and because one that has
+        outlived a laptop's sleep hangs.
+        """
+        if target.paths("controlpath"):
+            socket = "".join((await self.settings(target.request)).get("controlpath", ()))
+            if os.path.exists(socket):
+                return socket
+        raise await causes.denied(target)
+
+    def _proxy(self, target: Target, via: Shared | None) -> list[str]:
+        if via is None:
+            return ["ProxyCommand=none"] if target.get("proxycommand") == "none" else []
+        # Without `false`, a bastion that has just gone would be replaced by an unchecked login.
+        forward = [str(self.program), "-F", os.devnull, "-oProxyCommand=false", "-S", via.socket]
+        forward += ["-W", f"[{target.host}]:{target.port}", "bastion"]
+        return ["ProxyCommand=" + shlex.join(forward).replace("%", "%%")]
+
+    def _command(self, request: Request, options: Sequence[str], *flags: str) -> list[str]:
+        """Of two equal options, the first wins."""
+        if not self.program:
+            raise Unreachable(f"{request.alias} needs the `ssh` program; install OpenSSH's client")
+        user = ["-l", request.user] if request.user else []
+        port = ["-p", str(request.port)] if request.port else []
+        settings = [f"-o{option}" for option in options]
+        return [self.program, *self._config, "-T", *flags, *settings, *user, *port, "--", request.alias]
+
+    def _start(self, command: Sequence[str]) -> Client:
+        return self._scope.hold(Client(command, self._environment))
+
+
+def _overrides(target: Target) -> list[str]:
+    options = [*_ALWAYS, *(f"{key}={value}" for key, value in _IF_SET.items() if key in target.options)]
+    if target.request.known_hosts:
+        options.append("UserKnownHostsFile=" + " ".join(map(_quoted, target.user_known_hosts)))
+    if target.request.identity_file:
+        options.append(f"IdentityFile={_quoted(target.request.identity_file)}")
+        # Naming one key drops the default ones, and the bastion's may be among them.
+        if target.request.is_bastion and "identityfile" not in target.options:
+            options += [f"IdentityFile={_quoted(path)}" for path in target.paths("identityfile")]
+    return options
+
+
+def _shortcuts(target: Target) -> dict[re.Pattern[str], str]:
+    """Options that usually help, each under the complaint which shows that it did not."""
+    shortcuts = {}
+    setting = target.get("kexalgorithms")
+    quick = algorithms(setting, _QUICK_EXCHANGES, _QUICK_EXCHANGES)
+    if quick and setting[:1] in "+-":  # An order that the user chose stands.
+        shortcuts[_NO_EXCHANGE] = "KexAlgorithms=" + ",".join(quick)
+    # ssh offers all of the agent's keys before a named file, and MaxAuthTries can run out first.
+    if target.request.identity_file and target.agent and not target.enabled("identitiesonly"):
+        shortcuts[_DENIED] = "IdentitiesOnly=yes"
+    return shortcuts
+
+
+def _quoted(path: str) -> str:
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", path).replace("%", "%%") + '"'
+
+
+def _failure(target: Target, process: Process) -> Unreachable:
+    said = process.complaints
+    if process.status != 255:
+        return causes.no_shell(target.place, target.user, process)
+    if found := _CONNECT.search(said):
+        return causes.no_connection(target, found[1].strip())
+    for sign, cause in _SIGNS:
+        if re.search(sign, said):
+            return cause(target)
+    if _DENIED.search(said):
+        return _Denied(said)
+    return Unreachable(f"ssh could not reach {target.place} ({process.explain()}); try it by hand")
