@@ -1,0 +1,55 @@
+"""The one check that every adapter makes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from killswitch.gate import HandsOffError, StopProtocol
+from killswitch.session import PolicyError, Session, current
+
+UNNAMED = "default"
+"""The session id of calls that have no other, so that they too can be listed and stopped."""
+
+REFUSALS = (HandsOffError, PolicyError)
+"""These refuse one call, and the model can go on. A stop ends the run."""
+
+Entity = str | Callable[[str, Mapping[str, Any]], object]
+"""The argument that names what a tool touches, or a function of the tool's name and arguments."""
+
+
+class Checkpoint:
+    """Checks fleet halts, the session given, and the calling session, which may be its child."""
+
+    def __init__(self, session: Session | str | None = None, entity: Entity | None = None) -> None:
+        self._session, self._entity = session, entity
+
+    def check(self, tool: str, arguments: Mapping[str, Any]) -> None:
+        """Raise unless the call may go ahead."""
+        self.check_stop()
+        entities = self._entities(tool, arguments)
+        for session in self._sessions():
+            protocol, session_id = _protocol(session)
+            for entity in entities:
+                protocol.pre_tool_check(session_id, entity)
+            if isinstance(session, Session):
+                session.check("tool", tool)
+
+    def check_stop(self) -> None:
+        """Raise `StopInterrupt` if the fleet's agents or one of the sessions are stopped."""
+        for protocol, session_id in map(_protocol, self._sessions()):
+            protocol.pre_tool_check(session_id)
+
+    def _sessions(self) -> list[Session | str]:
+        caller = current()
+        both = (self._session, None if caller is self._session else caller)
+        return [session for session in both if session is not None] or [UNNAMED]
+
+    def _entities(self, tool: str, arguments: Mapping[str, Any]) -> list[str]:
+        """The tool itself, so that it can be locked by name, and what it touches."""
+        chosen = self._entity
+        named = chosen(tool, arguments) if callable(chosen) else arguments.get(chosen or "")
+        touched = named if isinstance(named, list | tuple | set) else [named]
+        return [tool, *(str(entity) for entity in touched if entity is not None)]
+
+
+def _protocol(session: Session | str) -> tuple[StopProtocol, str]:
+    return (session.protocol, session.id) if isinstance(session, Session) else (StopProtocol(), session)

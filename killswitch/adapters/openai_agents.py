@@ -1,0 +1,31 @@
+"""OpenAI Agents SDK: `Runner.run(agent, prompt, hooks=GateHooks("scribe"))`."""
+
+import json
+from typing import Any
+
+from agents import Agent, RunContextWrapper, RunHooks, Tool
+
+from killswitch.adapters.checkpoint import Checkpoint, Entity
+from killswitch.session import Session
+
+
+class GateHooks(RunHooks[Any]):
+    """Hooks rather than guardrails, which miss shell tools and hand-offs."""
+
+    def __init__(self, session: Session | str | None = None, *, entity: Entity | None = None) -> None:
+        self._checkpoint = Checkpoint(session, entity)
+
+    async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
+        self._checkpoint.check(tool.name, _arguments(context))
+
+    async def on_llm_start(self, *arguments: Any, **named: Any) -> None:
+        # Hosted tools run inside the model's call, so this is the only place to stop them.
+        self._checkpoint.check_stop()
+
+
+def _arguments(context: RunContextWrapper[Any]) -> dict[str, Any]:
+    try:
+        arguments = json.loads(getattr(context, "tool_arguments", ""))
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}

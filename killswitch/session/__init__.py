@@ -1,0 +1,28 @@
+"""An agent's loop under a person's control: policy, steering, questions and children."""
+
+from killswitch.session.control import Operator
+from killswitch.session.errors import AwaitingAnswer, PolicyError, SessionError
+from killswitch.session.policy import Policy, Refusal, Rule, allow, deny
+from killswitch.session.questions import Answer, Question
+from killswitch.session.session import Session, Trigger, current, spawn
+from killswitch.session.turn import Step, Turn
+
+__all__ = [
+    "Answer",
+    "AwaitingAnswer",
+    "Operator",
+    "Policy",
+    "PolicyError",
+    "Question",
+    "Refusal",
+    "Rule",
+    "Session",
+    "SessionError",
+    "Step",
+    "Trigger",
+    "Turn",
+    "allow",
+    "current",
+    "deny",
+    "spawn",
+]

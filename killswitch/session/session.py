@@ -1,0 +1,176 @@
+"""`Session`: one agent's policy, turns, questions and children."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from killswitch.gate import check_agents
+from killswitch.gate.errors import now
+from killswitch.gate.files import required
+from killswitch.session import family, questions, runs
+from killswitch.session.errors import AwaitingAnswer, PolicyError, SessionError
+from killswitch.session.policy import OPEN, Policy
+from killswitch.session.questions import Answer, Question, Responder
+from killswitch.session.store import Store, storable
+from killswitch.session.turn import Turn
+
+_caller: ContextVar["Session | None"] = ContextVar("killswitch_session", default=None)
+
+
+class Trigger(NamedTuple):
+    """The cause of a session that starts later. It carries the target gate, and nothing else."""
+
+    gated: bool
+
+    @classmethod
+    def fire(cls) -> "Trigger":
+        """Note whether the calling session has the target gate on."""
+        caller = current()
+        return cls(bool(caller and caller.policy.target_gate))
+
+
+class Session:
+    """Opens the session with this id, and makes it if it is new.
+
+    `policy` replaces its own rules, never what it inherited. A new session without one allows everything.
+    """
+
+    def __init__(
+        self,
+        session_id: str,
+        policy: Policy | None = None,
+        *,
+        responder: Responder | None = None,
+        triggers: Iterable[Trigger] = (),
+        gate_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._bind(Store(gate_dir), storable(required(session_id, "session id")), responder)
+        with self._store.transaction() as db:
+            family.open_root(db, self.id, policy, any(trigger.gated for trigger in triggers))
+
+    def _bind(self, store: Store, session_id: str, responder: Responder | None) -> "Session":
+        self.id, self.responder, self._store = session_id, responder, store
+        self.protocol = store.protocol
+        """The stop protocol for this session's gate folder."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"Session({self.id!r})"
+
+    @property
+    def policy(self) -> Policy:
+        """The rules in force: its own and those it inherited."""
+        with self._store.transaction() as db:
+            return family.policy_of(db, self.id)
+
+    @property
+    def status(self) -> str:
+        """The last turn's status, `idle` before the first, or `answered` for a pause that can end."""
+        with self._store.transaction() as db:
+            return runs.status(db, self._store.folder, self.id)
+
+    def turn(self, state: Any = None, *, recover: bool = False) -> Turn:
+        """Continue the paused turn, or start one from `state`. `recover` also continues a crashed or
+        stopped one."""
+        return Turn(self._store, self.id, self.calling(), state, recover)
+
+    def check(self, act: str, target: str | os.PathLike[str], entity: str | None = None) -> None:
+        """Call before each act. Raises `StopInterrupt`, `HandsOffError` or `PolicyError`."""
+        self.protocol.pre_tool_check(self.id, entity)
+        with self._store.transaction() as db:
+            query = "SELECT target FROM approvals WHERE session = ? AND act = ?"
+            approved = [row["target"] for row in db.execute(query, (self.id, act))]
+            refusal = family.policy_of(db, self.id).judge(act, os.fspath(target), approved)
+            if refusal is None:
+                return
+            db.execute(
+                "INSERT INTO refusals VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+                (self.id, act, storable(refusal.target), storable(refusal.rule), refusal.layer, now()),
+            )
+        raise PolicyError(refusal)
+
+    def ask(self, question: str, context: str = "", choices: Iterable[str] = ()) -> Answer:
+        """The responder's answer, or a person's. Until there is one, the turn pauses here."""
+        self.protocol.pre_tool_check(self.id)
+        if not (question and question.strip()):
+            return questions.BLANK
+        offered = (choices,) if isinstance(choices, str) else tuple(map(str, choices or ()))
+        with self._store.transaction() as db:
+            turn = runs.unended(db, self.id)
+            if turn is None:
+                raise SessionError(f"session {self.id!r} is not in a turn; ask inside `with session.turn():`")
+            asking = questions.draft(turn, question, str(context or ""), offered)
+            if earlier := questions.asked_before(db, turn, asking):
+                if earlier["status"] == "answered":
+                    return questions.as_answer(earlier)
+                raise AwaitingAnswer(questions.as_question(earlier))
+        return self._put(asking)
+
+    def _put(self, asking: Question) -> Answer:
+        reply = self.responder(asking) if self.responder else None
+        if not isinstance(reply, str | None):
+            raise TypeError(f"the responder returned {reply!r}; it must return text, or None to decline")
+        with self._store.transaction() as db:
+            questions.add(db, runs.get(db, asking.run), asking)
+            if reply and reply.strip():
+                questions.answer(db, asking.id, reply, "responder")
+                return Answer(reply, "responder", asking.question)
+            runs.pause(db, asking.run)
+        raise AwaitingAnswer(asking)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until no question in this session's tree is open. False if `timeout` came first."""
+        give_up = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            self.protocol.pre_tool_check(self.id)
+            with self._store.transaction() as db:
+                if not runs.tree_waits(db, self.id):
+                    return True
+            if time.monotonic() >= give_up:
+                return False
+            time.sleep(0.1)
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator["Session"]:
+        """Be the calling session within the block. A turn does this by itself."""
+        token = _caller.set(self)
+        try:
+            yield self
+        finally:
+            _caller.reset(token)
+
+    def environment(self) -> dict[str, str]:
+        """The environment for a process that runs as this session."""
+        return {**os.environ, "KILLSWITCH_SESSION": self.id, "KILLSWITCH_GATE_DIR": self._store.folder}
+
+
+def current() -> Session | None:
+    """The calling session: the one whose turn this code runs in, else the one that started this process."""
+    inherited = os.environ.get("KILLSWITCH_SESSION")
+    # It is not made if it is missing: a blank session would stand in for rules that could not be read.
+    return _caller.get() or (_existing(Store(), inherited, None) if inherited else None)
+
+
+def spawn(
+    name: str = "child", policy: Policy | None = None, *, responder: Responder | None = None
+) -> Session:
+    """A child of the calling session. `name` is only a label, so it is safe to let a model choose it."""
+    caller = current()
+    store = caller._store if caller else Store()
+    if caller:
+        store.protocol.pre_tool_check(caller.id)
+    else:
+        check_agents()
+    try:
+        with store.transaction() as db:
+            child_id = family.add_child(db, store.stops, caller.id if caller else None, name, policy or OPEN)
+    except (SessionError, ValueError) as error:
+        raise SessionError(f"the spawn is refused: {error}") from error
+    return _existing(store, child_id, responder or (caller.responder if caller else None))
+
+
+def _existing(store: Store, session_id: str, responder: Responder | None) -> Session:
+    return Session.__new__(Session)._bind(store, session_id, responder)
