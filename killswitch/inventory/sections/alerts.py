@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from killswitch.inventory.errors import quoted, suggest
-from killswitch.inventory.fields import Finding, Name, Names, Section, Targets, Timeout, level
+from killswitch.inventory.fields import Finding, Name, Names, Section, Targets, Timeout, levels
 from killswitch.inventory.secret import Secret
 from killswitch.model import Level
 
@@ -42,7 +42,7 @@ class Rule(Section):
     """What logs and notices call it. Default: its number."""
     match: dict[str, Names] = field(hash=False)
     """Labels that must all fit. Each takes a value or a list of them, with `*` for any text."""
-    halt: Annotated[Level, level(Level.ASSET, Level.TRADING, Level.AGENTS)]
+    halt: Annotated[Level, levels(Level.ASSET, Level.TRADING, Level.AGENTS)]
     """The level. No alert can make a full stop."""
     asset_label: str | None = None
     """For an asset halt: the label that names the asset."""
