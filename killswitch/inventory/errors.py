@@ -23,11 +23,17 @@ class Problem:
         return ": ".join(printable(part) for part in (place, self.key, self.message) if part)
 
 
+def in_order(problems: Iterable[Problem]) -> tuple[Problem, ...]:
+    """In the order of the file, and once each even if an alias repeats their line."""
+    distinct = {(one.line, one.key.rpartition(".")[2], one.message): one for one in reversed(list(problems))}
+    return tuple(sorted(reversed(distinct.values()), key=lambda problem: problem.line))
+
+
 class InventoryError(Exception):
     """The inventory cannot be used. `problems` holds every reason, in the order of the file."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
-        self.problems = tuple(sorted(dict.fromkeys(problems), key=lambda problem: problem.line))
+        self.problems = in_order(problems)
         super().__init__(self.problems)
 
     def __str__(self) -> str:

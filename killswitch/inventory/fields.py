@@ -69,6 +69,7 @@ BESIDE_INVENTORY = Mark("a path on the controller, made absolute")
 SERVERS = Mark("servers, groups, ranges or `all`, expanded to server names")
 ONE_SERVER = Mark("the name of one server")
 TARGETS = Mark("servers, groups, registries or venues, as `--only` takes them")
+SHELL = Mark("text for a shell, which expands `${NAME}` itself")
 FREE_FORM = Mark("anything, with YAML's numbers and booleans, for another program to read")
 
 
@@ -110,8 +111,8 @@ def integer(lowest: int, highest: int) -> Parsed:
     return Parsed(parse, type="integer", minimum=lowest, maximum=highest)
 
 
-def level(*allowed: Level) -> Parsed:
-    """For `Annotated[Level, level(Level.AGENTS, Level.ALL)]`: a level's number or its word."""
+def levels(*allowed: Level) -> Parsed:
+    """For `Annotated[Level, levels(Level.AGENTS, Level.ALL)]`: a level's number or its word."""
     choices = {spelling: one for one in allowed for spelling in (str(one.value), one.word)}
 
     def parse(text: str) -> Level:
@@ -142,8 +143,8 @@ _DURATION = {"type": ["string", "integer"], "pattern": r"^([0-9.]+ *(ms|s|sec|m|
 Duration = Annotated[float, Parsed(duration, **_DURATION)]
 Timeout = Annotated[float, Parsed(_timeout, **_DURATION)]
 Port = Annotated[int, integer(1, 65535)]
-AnyLevel = Annotated[Level, level(Level.ASSET, Level.TRADING, Level.AGENTS, Level.ALL)]
-Command = Annotated[str, Parsed(str, type=["string", "boolean"])]
+AnyLevel = Annotated[Level, levels(Level.ASSET, Level.TRADING, Level.AGENTS, Level.ALL)]
+Command = Annotated[str, SHELL]
 User = Annotated[str, Parsed(_user)]
 ServerPath = Annotated[str, Parsed(_server_path, type="string", pattern="^/")]
 LocalPath = Annotated[str, BESIDE_INVENTORY]

@@ -32,8 +32,8 @@ def _operand(text: str) -> str:
 
 
 def _single(text: str) -> str:
-    if text == "all":
-        raise ValueError("'all' would stop protected daemons too; declare each one by name")
+    if re.fullmatch(r"all|.*:\*?|/.*/", text):
+        raise ValueError(f"{quoted(text)} could take in a protected daemon; declare each one by its name")
     return _operand(text)
 
 

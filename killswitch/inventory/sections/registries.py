@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from killswitch.inventory.fields import ONE_SERVER, Command, Finding, Name, Names, Section, level
+from killswitch.inventory.fields import ONE_SERVER, Command, Finding, Name, Names, Section, levels
 from killswitch.inventory.secret import Secret
 from killswitch.model import Level
 
@@ -26,7 +26,7 @@ class Registry(Section):
     """A store of tokens, with exactly one of `sqlite`, `postgres` and `command`."""
 
     name: Name = ""
-    level: Annotated[Level, level(Level.AGENTS, Level.ALL)] = Level.ALL
+    level: Annotated[Level, levels(Level.AGENTS, Level.ALL)] = Level.ALL
     """The level from which its tokens are revoked."""
     server: Annotated[str, ONE_SERVER] | None = None
     """Where the file is or the commands run. Default: the controller."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from killswitch.inventory import ranges
 from killswitch.inventory.errors import quoted
 from killswitch.inventory.fields import (
     OR_NONE,
@@ -27,19 +28,26 @@ _IPV6 = r"[0-9A-Fa-f.]*:[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*(?:%[\w.-]+)?"
 _HOP = rf"(?:ssh://)?(?:\w[\w.@+-]*@)?(?:{_HOST}|\[{_IPV6}\])(?::([0-9]{{1,5}}))?"
 
 
-def address(text: str) -> str:
-    """A host name, an IP address or an alias: nothing that ssh or a ProxyCommand could misread."""
-    if found := re.fullmatch(rf"({_HOST}|{_IPV6})|\[({_IPV6})\]", text):
-        return found[1] or found[2]
+def is_address(text: str) -> bool:
+    """Whether it is a host name, an IP address or an alias: nothing that ssh or a ProxyCommand could misread."""
+    return bool(re.fullmatch(f"{_HOST}|{_IPV6}", text))
+
+
+def _address(text: str) -> str:
+    bare = text[1:-1] if re.fullmatch(rf"\[{_IPV6}\]", text) else text
+    if is_address(ranges.expand(bare)[-1]):
+        return bare
     if re.fullmatch(_HOP, text):
         raise ValueError(
             f"{quoted(text)} is more than a host; give `address`, `user` and `port` as separate keys"
         )
-    raise ValueError(f"{quoted(text)} is not a host name or an IP address; give one as `address`")
+    raise ValueError(f"{quoted(text)} is not a host name or an IP address; write one, like 10.0.0.5")
 
 
 def _jump(text: str) -> str:
-    hops = [hop.strip() for hop in text.split(",")]
+    if ", " in text:
+        raise ValueError("this could mean two things; write [a, b] for alternatives, or 'a,b' for a chain")
+    hops = text.split(",")
     for hop in hops:
         found = re.fullmatch(_HOP, hop)
         if not found or not 0 < int(found[1] or 22) < 65536:
@@ -99,7 +107,7 @@ class Server(Login):
     """A machine. Its name may hold a range, as in trade[01:04]."""
 
     name: Name = ""
-    address: str = ""
+    address: Annotated[str, Parsed(_address)] = ""
     """A host name, an IP address or an ssh alias, with a range if the name has one. Default: the name."""
     groups: tuple[str, ...] = ()
     """Names by which daemons and `--only` can select it with others."""
