@@ -1,13 +1,14 @@
 """Cancel the open orders on trading venues. Importing this loads nothing of ccxt."""
 
 import asyncio
+import contextlib
 import dataclasses
 import importlib.util
 import time
 from typing import Any
 
 from killswitch.actions.venues.account import Account
-from killswitch.actions.venues.worker import Worker, WorkerLost
+from killswitch.actions.venues.worker import Worker, WorkerEnded, WorkerLost
 from killswitch.inventory import Inventory, MissingSecret
 from killswitch.inventory.sections.venues import Venue
 from killswitch.model import Halt, Kind, Level, Status, Step
@@ -80,8 +81,11 @@ class Venues:
         account = self._accounts[venue.name]
         if isinstance(account, str):
             return Step(Kind.VENUE, venue.name, None, Status.FAILED, detail=account)
+        request = {**request, "account": dataclasses.asdict(account)}
         try:
-            return await self._live_worker().ask({**request, "account": dataclasses.asdict(account)}, traders)
+            with contextlib.suppress(WorkerEnded):  # Every request is safe to make twice.
+                return await self._live_worker().ask(request, traders)
+            return await self._live_worker().ask(request, traders)
         except (WorkerLost, OSError) as error:
             cause = error if isinstance(error, WorkerLost) else f"could not start: {error}"
             detail = account.scrub(f"assume orders are open: the process that runs ccxt {cause}")

@@ -1,7 +1,9 @@
 """A ccxt client that stays within rate limits, retries what may pass, and doubts odd answers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -15,9 +17,24 @@ _BACKOFF = 0.2
 _LIMITED_PAUSE = 1.0
 _INVENTORY_KEYS = {"apiKey": "api_key", "secret": "secret", "password": "password"}
 
+_hints: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("hints", default=())
+
 
 class Unusable(Exception):
     """Asking again will not help. The text gives the cause and the remedy."""
+
+
+@contextmanager
+def hinting(where: Mapping[str, str]) -> Iterator[None]:
+    """Let ccxt choose a route by the market type in `where`, but not send it.
+
+    Where one list holds every type, ccxt passes it on, and a venue may take it for a filter.
+    """
+    token = _hints.set(tuple((key, where[key]) for key in ("type", "subType") if key in where))
+    try:
+        yield
+    finally:
+        _hints.reset(token)
 
 
 def may_pass(error: Exception) -> bool:
@@ -47,8 +64,12 @@ class Client:
             self.api.urls["api"] = _rebased(self.api.urls["api"], account.url.rstrip("/"))
         self._pace = Pace(self.api.rateLimit / 1000, self.burst)
         self._lanes = asyncio.Semaphore(self.lanes)
-        self._fetch = self.api.fetch
-        self.api.throttle, self.api.fetch = self._pace.take, self._checked_fetch
+        self._fetch, self._sign = self.api.fetch, self.api.sign
+        self.api.throttle, self.api.fetch, self.api.sign = (
+            self._pace.take,
+            self._checked_fetch,
+            self._unhinted,
+        )
 
     def options(self) -> dict[str, Any]:
         """ccxt's `options` for this account."""
@@ -102,6 +123,10 @@ class Client:
             raise Unusable(f"{name} needs `{_INVENTORY_KEYS[lacking[0]]}`; add it to the venue")
         if not (self.api.has.get("fetchOpenOrders") and self.api.has.get("cancelOrder")):
             raise Unusable(f"ccxt cannot list and cancel open orders on {name}; use a hook")
+
+    def _unhinted(self, path: str, api: object, method: str, params: Any, *rest: Any) -> Any:
+        hints = [key for key, value in _hints.get() if key in params and params[key] == value]
+        return self._sign(path, api, method, self.api.omit(params, hints) if hints else params, *rest)
 
     async def _checked_fetch(self, url: str, method: str = "GET", *rest: Any) -> Any:
         if self.account.url and not url.startswith(self.account.url.rstrip("/") + "/"):

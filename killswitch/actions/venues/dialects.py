@@ -1,12 +1,13 @@
 """What ccxt's common calls get wrong or leave out on particular venues."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ccxt.async_support as ccxt
 
 from killswitch.actions.venues.account import Account
-from killswitch.actions.venues.exchange import Exchange, Listing, Raw, Replies, Reply
+from killswitch.actions.venues.exchange import Batch, Exchange, Listing, Raw
 from killswitch.actions.venues.orders import Book, Market, Order, Position, Purpose, Scope
 
 
@@ -30,7 +31,7 @@ class Alpaca(Exchange):
         return isinstance(answer, list if path.endswith(("/orders", "/positions", "/assets")) else dict)
 
     async def knows(self, name: str) -> bool:
-        if await super().knows(name):
+        if "*" in name or await super().knows(name):  # There is no asking about a pattern of shares.
             return True
         ticker = name.upper().replace("/", "-").replace("_", "-").removesuffix("-USD")
         if not ticker.replace(".", "").isalnum():
@@ -43,8 +44,10 @@ class Alpaca(Exchange):
 
     def market(self, symbol: str) -> Market:
         # Positions spell BTC/USD as BTCUSD. What is no pair is a share or an option.
-        pairs = (one for one in self.markets.values() if symbol in (one.symbol, one.symbol.replace("/", "")))
-        return next(pairs, Market(symbol, () if "/" in symbol else (f"{symbol}/USD",)))
+        if pair := next((one for one in self.markets if symbol in (one, one.replace("/", ""))), None):
+            return self.markets[pair]
+        in_dollars = f"{symbol}/USD"  # The share BTC is a fund, and no part of the coin's market.
+        return Market(symbol, () if in_dollars in self.markets or "/" in symbol else (in_dollars,))
 
     def books(self, scope: Scope) -> list[Book]:
         return [Book()]
@@ -61,24 +64,22 @@ class Alpaca(Exchange):
             # `until` excludes its own instant, which the next order may share.
             params = {**params, "until": min(raw["timestamp"] for raw in page) + 1}
 
+    def is_cash(self, raw: Raw, book: Book) -> bool:
+        return False  # Its positions cover coins too.
+
     def purpose(self, raw: Raw, book: Book) -> Purpose:
         # A bracket's stop is held out of sight, and is cancelled along with its take-profit.
         linked = raw["info"].get("order_class") in ("bracket", "oco")
         return Purpose.STOP if linked else super().purpose(raw, book)
 
-    def batches(self, orders: Sequence[Order], scope: Scope) -> list[list[Order]]:
-        return [list(orders)] if scope.whole and not self.account.keep_protective else []
-
-    async def cancel_batch(self, orders: Sequence[Order], scope: Scope) -> Replies:
-        answers = await self.call(self.api.traderPrivateDeleteV2Orders)
-        accepted = {answer["id"] for answer in answers if int(answer["status"]) < 300}
-        return {order: Reply.ACCEPTED for order in orders if order.id in accepted}
+    def batches(self, orders: Sequence[Order], scope: Scope) -> list[Batch]:
+        return [Batch(orders, self._cancel_all)] if scope.whole and not self.account.keep_protective else []
 
     def is_not_found(self, error: Exception) -> bool:
         return "40410000" in str(error) or "filled" in str(error)
 
-    async def cancel_unseen(self) -> None:
-        await self.call(self.api.traderPrivateDeleteV2Orders)
+    async def cancel_unseen(self) -> int:
+        return len(await self._cancel_all(()))
 
     async def positions(self, scope: Scope, symbols: Sequence[str] = ()) -> list[Position]:
         found = await self.call(self.api.traderPrivateGetV2Positions)
@@ -86,6 +87,10 @@ class Alpaca(Exchange):
             Position(self.market(raw["symbol"]), raw["side"] == "long", abs(float(raw["qty"])))
             for raw in found
         ]
+
+    async def _cancel_all(self, _: Sequence[Order]) -> set[str]:
+        answers = await self.call(self.api.traderPrivateDeleteV2Orders)
+        return {answer["id"] for answer in answers if int(answer["status"]) < 300}
 
 
 class Kraken(Exchange):
@@ -104,32 +109,32 @@ class Kraken(Exchange):
     def is_cash(self, raw: Raw, book: Book) -> bool:
         return bool(raw["info"]["descr"].get("leverage", "none") == "none")
 
-    def batches(self, orders: Sequence[Order], scope: Scope) -> list[list[Order]]:
-        return [list(orders)] if self._takes_all(scope) else _portions(orders, 50)
+    def batches(self, orders: Sequence[Order], scope: Scope) -> list[Batch]:
+        if scope.whole and not self.account.keep_protective:
+            return [Batch(orders, self._cancel_all)]
+        return [Batch(portion, self._cancel_some) for portion in _portions(orders, 50)]
 
-    async def cancel_batch(self, orders: Sequence[Order], scope: Scope) -> Replies:
-        if self._takes_all(scope):
-            answer = await self.call(self.api.privatePostCancelAll)
-        else:
-            ids = [order.id for order in orders]
-            answer = await self.call(self.api.privatePostCancelOrderBatch, {"orders": ids})
-        if int(answer["result"]["count"]) >= len(orders):
-            return dict.fromkeys(orders, Reply.ACCEPTED)
-        # It answers with a count only, so ask which of them it was.
-        ended = set()
-        for portion in _portions(orders, 50):
-            found = await self.call(self.api.fetch_orders_by_ids, [order.id for order in portion])
-            ended |= {raw["id"] for raw in found if raw["status"] == "canceled"}
-        return {order: Reply.ACCEPTED for order in orders if order.id in ended}
-
-    async def cancel_unseen(self) -> None:
-        await self.call(self.api.privatePostCancelAll)
+    async def cancel_unseen(self) -> int:
+        return int((await self.call(self.api.privatePostCancelAll))["result"]["count"])
 
     async def positions(self, scope: Scope, symbols: Sequence[str] = ()) -> list[Position]:
         return self.held(await self.call(self.api.fetch_positions))
 
-    def _takes_all(self, scope: Scope) -> bool:
-        return scope.whole and not self.account.keep_protective
+    async def _cancel_all(self, orders: Sequence[Order]) -> set[str]:
+        return await self._which(orders, await self.cancel_unseen())
+
+    async def _cancel_some(self, orders: Sequence[Order]) -> set[str]:
+        answer = await self.call(self.api.privatePostCancelOrderBatch, {"orders": [one.id for one in orders]})
+        return await self._which(orders, int(answer["result"]["count"]))
+
+    async def _which(self, orders: Sequence[Order], cancelled: int) -> set[str]:
+        """Kraken answers with a count. When that falls short, ask which orders it means."""
+        if cancelled >= len(orders):
+            return {order.id for order in orders}
+        found = []
+        for portion in _portions(orders, 50):
+            found += await self.call(self.api.fetch_orders_by_ids, [order.id for order in portion])
+        return {raw["id"] for raw in found if raw["status"] == "canceled"}
 
 
 class Binance(Exchange):
@@ -183,22 +188,12 @@ class Binance(Exchange):
         # No list of positions covers a margin account, so its stops get the benefit of the doubt.
         return Purpose.PROTECT if purpose is Purpose.STOP and "marginMode" in book.flags else purpose
 
-    def batches(self, orders: Sequence[Order], scope: Scope) -> list[list[Order]]:
+    def batches(self, orders: Sequence[Order], scope: Scope) -> list[Batch]:
         by_symbol: dict[str, list[Order]] = {}
         for order in orders:
             if order.book.where["type"] == "swap" and not order.book.flags:
                 by_symbol.setdefault(order.market.symbol, []).append(order)
-        size = self.batch if self.account.keep_protective else len(orders)
-        return [portion for same in by_symbol.values() for portion in _portions(same, size)]
-
-    async def cancel_batch(self, orders: Sequence[Order], scope: Scope) -> Replies:
-        symbol = orders[0].market.symbol
-        if len(orders) > self.batch:
-            await self.call(self.api.cancel_all_orders, symbol)
-            return dict.fromkeys(orders, Reply.ACCEPTED)
-        answers = await self.call(self.api.cancel_orders, [order.id for order in orders], symbol)
-        accepted = {raw["id"] for raw in answers if raw["status"] == "canceled"}
-        return {order: Reply.ACCEPTED for order in orders if order.id in accepted}
+        return [batch for same in by_symbol.values() for batch in self._batches_of_symbol(same)]
 
     def is_not_found(self, error: Exception) -> bool:
         return "-2011" in str(error)  # ccxt's class for it depends on the host name.
@@ -212,10 +207,46 @@ class Binance(Exchange):
             found += await self.call(self.api.fetch_positions, None, {"subType": sub})
         return self.held(found)
 
+    def _batches_of_symbol(self, orders: list[Order]) -> list[Batch]:
+        if len(orders) > self.batch and not self.account.keep_protective:
+            return [Batch(orders, self._cancel_symbol)]
+        return [Batch(portion, self._cancel_some) for portion in _portions(orders, self.batch)]
+
+    async def _cancel_symbol(self, orders: Sequence[Order]) -> set[str]:
+        await self.call(self.api.cancel_all_orders, orders[0].market.symbol)
+        return {order.id for order in orders}
+
+    async def _cancel_some(self, orders: Sequence[Order]) -> set[str]:
+        answers = await self.call(self.api.cancel_orders, [one.id for one in orders], orders[0].market.symbol)
+        return {raw["id"] for raw in answers if raw["status"] == "canceled"}
+
+
+class Bybit(Exchange):
+    """It lists contracts by the coin that they settle in, and ccxt asks for USDT alone."""
+
+    def books_of(self, kind: str, sub: str | None) -> Iterator[Book]:
+        coins = {raw["settle"] for raw in self.api.markets.values() if sub and raw["subType"] == sub}
+        for book in super().books_of(kind, sub):
+            settled = [replace(book, where={**book.where, "settleCoin": coin}) for coin in sorted(coins)]
+            yield from settled or [book]
+
+
+class Okx(Exchange):
+    """Every market type shares its lists, but each type of conditional order has its own."""
+
+    def books(self, scope: Scope) -> list[Book]:
+        kinds = ("conditional", "oco", "trigger", "move_order_stop", "iceberg", "twap")
+        return [*(Book({"ordType": kind}, {"trigger": True}, 100) for kind in kinds), Book(page=100)]
+
+    async def list_book(self, book: Book, scope: Scope) -> Listing:
+        return await self.list_pages(book, None)
+
 
 _BINANCE_DEFAULTS = ("defaultType", "defaultSubType")
 _DIALECTS: dict[str, type[Exchange]] = {
     "alpaca": Alpaca,
     "kraken": Kraken,
+    "bybit": Bybit,
+    "okx": Okx,
     **dict.fromkeys(("binance", "binanceusdm", "binancecoinm"), Binance),
 }

@@ -1,15 +1,16 @@
 """Listing and cancelling through ccxt's common calls. A tested venue refines this in `dialects`."""
 
+import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import ccxt.async_support as ccxt
 
 from killswitch.actions.venues.account import Account
-from killswitch.actions.venues.client import Client, Unusable
+from killswitch.actions.venues.client import Client, Unusable, hinting
 from killswitch.actions.venues.orders import Book, Market, Order, Position, Purpose, Scope
 
 Raw = dict[str, Any]
@@ -27,7 +28,11 @@ class Reply(Enum):
     NOT_FOUND = auto()
 
 
-Replies = dict[Order, Reply]
+class Batch(NamedTuple):
+    """Orders, and the request that cancels them and returns the ids that the venue accepted."""
+
+    orders: Sequence[Order]
+    send: Callable[[Sequence[Order]], Awaitable[set[str]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,15 +50,23 @@ class Exchange(Client):
 
     def __init__(self, account: Account) -> None:
         super().__init__(account)
-        self.loaded_at: float | None = None
+        self._loaded_at = float("-inf")
+        self._loading = asyncio.Lock()
         self.markets: dict[str, Market] = {}
 
     async def load_markets(self, since: float = float("-inf")) -> None:
         """Have a list of markets that was fetched after `since`, on the monotonic clock."""
-        if self.loaded_at is None or self.loaded_at < since:
-            found = await self.call(self.api.load_markets, self.loaded_at is not None)
-            self.markets = {symbol: _market(raw) for symbol, raw in found.items()}
-            self.loaded_at = time.monotonic()
+        if self.has_markets(since):
+            return
+        async with self._loading:  # ccxt shares one load, and a caller that gives up cancels it for all.
+            if not self.has_markets(since):
+                found = await self.call(self.api.load_markets, self.has_markets())
+                self.markets = {symbol: _market(raw) for symbol, raw in found.items()}
+                self._loaded_at = time.monotonic()
+
+    def has_markets(self, since: float = float("-inf")) -> bool:
+        """Whether it has such a list now."""
+        return self._loaded_at > since
 
     async def knows(self, name: str) -> bool:
         """Whether `name` means some market here."""
@@ -98,9 +111,9 @@ class Exchange(Client):
 
     async def list_pages(self, book: Book, symbol: str | None) -> Listing:
         """One page. ccxt's `paginate` passes over errors and stops early, both without a word."""
-        typed = symbol is None and len(self.kinds(Scope())) > 1
-        params = {**(book.where if typed else {}), **book.flags}
-        found = await self.call(self.api.fetch_open_orders, symbol, None, book.page, params)
+        params = {**(book.where if symbol is None else {}), **book.flags}
+        with hinting(book.where):
+            found = await self.call(self.api.fetch_open_orders, symbol, None, book.page, params)
         return Listing([self.order(raw, book) for raw in found], 0 < (book.page or 0) <= len(found))
 
     def order(self, raw: Raw, book: Book) -> Order:
@@ -122,15 +135,11 @@ class Exchange(Client):
 
     def is_cash(self, raw: Raw, book: Book) -> bool:
         """Whether an order trades what the account holds, so that no position stands for it."""
-        return book.where.get("type") == "spot"
+        return bool(self.api.markets.get(raw["symbol"], {}).get("spot")) and "marginMode" not in book.flags
 
-    def batches(self, orders: Sequence[Order], scope: Scope) -> list[list[Order]]:
-        """The orders that `cancel_batch` takes, in its portions."""
+    def batches(self, orders: Sequence[Order], scope: Scope) -> list[Batch]:
+        """Requests that each cancel several of `orders`. Whatever they miss is cancelled by id."""
         return []
-
-    async def cancel_batch(self, orders: Sequence[Order], scope: Scope) -> Replies:
-        """Cancel a portion. An order that the answer leaves out is tried again by itself."""
-        return {order: await self.cancel(order) for order in orders}
 
     async def cancel(self, order: Order) -> Reply:
         """Cancel one order, or raise the venue's reason."""
@@ -146,8 +155,9 @@ class Exchange(Client):
         """Whether a cancel failed because the order had already ended."""
         return isinstance(error, ccxt.OrderNotFound)
 
-    async def cancel_unseen(self) -> None:
-        """Cancel the whole account's orders without a listing, where one request does that."""
+    async def cancel_unseen(self) -> int:
+        """Cancel the whole account's orders without a listing, where one request can. Returns how many."""
+        return 0
 
     async def positions(self, scope: Scope, symbols: Sequence[str] = ()) -> list[Position] | None:
         """The open positions, at least those in `symbols`. None if ccxt cannot list them here."""

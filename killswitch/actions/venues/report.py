@@ -29,12 +29,15 @@ async def halt_step(sweep: Sweep, peers: Sequence[Exchange]) -> Step:
     gone = [order for order in ended if sweep.replies.get(order) is not Reply.ACCEPTED]
     unsure = [] if look.final and not look.errors and not look.cut else gone
     piles = {"cancelled": cancelled, "gone": [] if unsure else gone, "open": look.doomed + unsure}
+    acted = bool(sweep.seen or sweep.unseen)
     words = [f"cancelled {count(len(cancelled), 'order')}"] if sweep.seen else []
+    if sweep.unseen:
+        words.append(f"cancelled {count(sweep.unseen, 'order')} without a listing")
     if piles["gone"]:
         words.append(f"{len(gone)} filled or ended meanwhile")
-    if not doubts and not sweep.seen:
+    if not doubts and not acted:
         words.append("no order to cancel")
-    return await _step(sweep, look, doubts, words, piles, Status.DONE if sweep.seen else Status.ALREADY)
+    return await _step(sweep, look, doubts, words, piles, Status.DONE if acted else Status.ALREADY)
 
 
 async def rehearsal_step(sweep: Sweep, look: Look) -> Step:
@@ -156,6 +159,9 @@ def _notes(sweep: Sweep, look: Look, outside: list[Order]) -> Iterator[str]:
         yield "stops were cancelled too, so positions are unguarded"
     if outside and not sweep.scope.assets:
         yield f"left {_open_in(outside)}, outside `symbols`"
+    alike = [one for one in look.others if any(map(one.market.resembles, sweep.scope.assets))]
+    if alike and not sweep.unknown and not outside:
+        yield f"left {_open_in(alike)}, which the halt does not name"
     if not sweep.exchange.tested:
         yield f"{sweep.account.ccxt} is untested: check it for kinds of order that ccxt does not list"
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from killswitch.actions.venues.client import may_pass
-from killswitch.actions.venues.exchange import Exchange, Reply
+from killswitch.actions.venues.client import Unusable, may_pass
+from killswitch.actions.venues.exchange import Batch, Exchange, Reply
 from killswitch.actions.venues.orders import Book, Order, Position, Purpose, Scope
 
 CEILING = 300.0
@@ -50,6 +50,8 @@ class Sweep:
         self.reasons: dict[Order, str] = {}
         self.unknown: list[str] = []
         """The symbols and assets that mean no market here."""
+        self.unseen = 0
+        """How many orders a cancel-all took while no listing could be had."""
         self.timed_out = self.comes_back = False
         self._tries: Counter[Order] = Counter()
         self._refusals: Counter[Order] = Counter()
@@ -88,7 +90,7 @@ class Sweep:
                 await self._cancel(doomed)
         if act and look.errors and self.scope.whole and not self.account.keep_protective:
             with contextlib.suppress(Exception):  # The listing's error is the one to report.
-                await self.exchange.cancel_unseen()
+                self.unseen += await self.exchange.cancel_unseen()
         self.look = look
         return look
 
@@ -132,7 +134,10 @@ class Sweep:
             self._named = True
         except Exception as error:
             look.errors.append(error)
-        return self.exchange.books(self.scope) if self.exchange.loaded_at is not None else []
+        books = self.exchange.books(self.scope) if self.exchange.has_markets() else []
+        if not (books or look.errors or self.unknown):
+            look.errors.append(Unusable("it lists no markets, so there is nowhere to look; check `options`"))
+        return books
 
     async def _unknown_names(self) -> list[str]:
         names = (*self.scope.symbols, *self.scope.assets)
@@ -141,7 +146,8 @@ class Sweep:
     async def _sort(self, book: Book, look: Look) -> list[Order]:
         try:
             listing = await self.exchange.list_book(book, self.scope)
-            if not all(order.market.known for order in listing.orders) and self._has_old_markets():
+            strange = any(not order.market.known for order in listing.orders)
+            if strange and not self.exchange.has_markets(since=self.began):
                 await self.exchange.load_markets(since=self.began)
                 listing = await self.exchange.list_book(book, self.scope)
         except Exception as error:
@@ -153,9 +159,6 @@ class Sweep:
             if order not in sorted_before:  # On some venues, books overlap.
                 self._pile(order, look).append(order)
         return look.doomed[doomed_before:]
-
-    def _has_old_markets(self) -> bool:
-        return (self.exchange.loaded_at or 0) < self.began
 
     def _pile(self, order: Order, look: Look) -> list[Order]:
         if not self.scope.holds(order.market):
@@ -184,15 +187,17 @@ class Sweep:
         self.seen.update(dict.fromkeys(orders))
         fresh = [order for order in orders if not self._tries[order]]
         batches = self.exchange.batches(fresh, self.scope) if fresh else []
-        batched = {order for batch in batches for order in batch}
+        batched = {order for batch in batches for order in batch.orders}
         singles = [order for order in orders if order not in batched and not order.cancelling]
         self._tries.update(orders)
         await asyncio.gather(*map(self._cancel_batch, batches), *map(self._cancel_one, singles))
 
-    async def _cancel_batch(self, batch: list[Order]) -> None:
+    async def _cancel_batch(self, batch: Batch) -> None:
         with contextlib.suppress(Exception):  # Whatever survives is cancelled by id, which tells why.
-            for order, reply in (await self.exchange.cancel_batch(batch, self.scope)).items():
-                self._note(order, reply)
+            accepted = await batch.send(batch.orders)
+            for order in batch.orders:
+                if order.id in accepted:
+                    self._note(order, Reply.ACCEPTED)
 
     async def _cancel_one(self, order: Order) -> None:
         try:

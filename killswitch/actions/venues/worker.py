@@ -27,7 +27,11 @@ _CODE = "import asyncio; from killswitch.actions.venues.desk import main; asynci
 
 
 class WorkerLost(Exception):
-    """The worker ended or fell silent."""
+    """The worker gave no step."""
+
+
+class WorkerEnded(WorkerLost):
+    """It crashed or was killed, so another may do better."""
 
 
 class Worker:
@@ -92,7 +96,7 @@ class Worker:
         except TimeoutError:
             await self.close()
             raise WorkerLost(f"said nothing for {seconds(SILENCE)}") from None
-        raise WorkerLost(f"ended: {last_words(self._noise)}" if self._noise else "ended")
+        raise WorkerEnded(f"ended: {last_words(self._noise)}" if self._noise else "ended")
 
     async def _talk(self) -> None:
         lines = asyncio.StreamReader(limit=LINE_LIMIT)
