@@ -1,0 +1,204 @@
+"""Each sender's JSON, read into one shape."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from killswitch.inventory.sections.alerts import Source
+from killswitch.notify.marks import INCIDENT_PREFIX, SENDER, TITLE_PREFIX
+from killswitch.text import printable, seconds
+
+LARGEST_BODY = 4 * 1024 * 1024
+
+RESOLVED = "it is resolved, and only a person resumes"
+_TEST = "it is a test alert"
+_NO_DATA = "it reports missing data or a failed query"
+_OURS = "it is killswitch's own notice"
+_PAGERDUTY_AGE = 3600.0
+
+_HARMLESS_NAMES = {"TestAlert": _TEST, "DatasourceNoData": _NO_DATA, "DatasourceError": _NO_DATA}
+# Ours, and the values of Datadog's $ALERT_TRANSITION, without their spaces and hyphens.
+_STATUSES = {
+    **dict.fromkeys(("firing", "triggered", "retriggered", "alerting"), ""),
+    **dict.fromkeys(("resolved", "recovered", "ok"), RESOLVED),
+    **dict.fromkeys(("nodata", "renodata"), _NO_DATA),
+    **dict.fromkeys(("warn", "rewarn", "warning", "pending"), "it is only a warning"),
+    **dict.fromkeys(("renotify", "null", ""), "its status does not say that it is firing"),
+    "test": _TEST,
+}
+
+
+class BadPayload(ValueError):
+    """The body is not what this kind of source sends."""
+
+
+@dataclass(frozen=True, slots=True)
+class Alert:
+    """One alert of a delivery."""
+
+    labels: dict[str, str] = field(default_factory=dict)
+    firing: str | None = None
+    """The same for each repeat of this firing, and different for the next. None if the sender gives none."""
+    summary: str = ""
+    harmless: str = ""
+    """Why it can never halt, whatever the rules say."""
+
+    @property
+    def name(self) -> str:
+        """What to call it, safe to print."""
+        return printable(self.labels.get("alertname") or "unnamed alert", 200)
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """One request's alerts."""
+
+    alerts: tuple[Alert, ...]
+    truncated: int = 0
+    """How many more the sender left out."""
+
+
+def parse(source: Source, body: bytes, now: float | None) -> Delivery:
+    """Read a body. With no `now`, an event's age does not count against it."""
+    document = decode(body)
+    if source.kind == "pagerduty":
+        return Delivery((_pagerduty(document, source.max_age or _PAGERDUTY_AGE, now),))
+    if source.kind == "generic":
+        return Delivery((_generic(document),))
+    return _group(document)
+
+
+def decode(body: bytes) -> dict[str, Any]:
+    """A JSON object, in any of JSON's encodings."""
+    try:
+        document = json.loads(body)
+    except json.JSONDecodeError as error:
+        raise BadPayload(f"the body is not JSON (line {error.lineno}: {error.msg})") from None
+    except (ValueError, RecursionError):
+        raise BadPayload("the body is not JSON in UTF-8, or is nested too deep") from None
+    if not isinstance(document, dict):
+        raise BadPayload("the body must be a JSON object")
+    return document
+
+
+def kinds_of(document: dict[str, Any]) -> tuple[str, ...]:
+    """The kinds of source that could have sent this, the likeliest first."""
+    if isinstance(document.get("alerts"), list):
+        return ("grafana", "alertmanager") if "orgId" in document else ("alertmanager", "grafana")
+    return ("pagerduty",) if "event_type" in _mapping(document.get("event")) else ("generic",)
+
+
+def _group(document: dict[str, Any]) -> Delivery:
+    entries = document.get("alerts")
+    if not isinstance(entries, list):
+        raise BadPayload('the body has no "alerts" list; is the source\'s kind right?')
+    # One odd entry must not cost the others their halt.
+    members = [_member(entry) for entry in entries]
+    if members and not any(members):
+        raise BadPayload('no alert has "labels" and a "status" of firing or resolved')
+    alerts = tuple(member or Alert(harmless="it has no labels or no valid status") for member in members)
+    truncated = document.get("truncatedAlerts")
+    return Delivery(alerts, truncated if isinstance(truncated, int) and truncated > 0 else 0)
+
+
+def _member(entry: Any) -> Alert | None:
+    # The group's own status says only that one of its alerts is firing.
+    status = _text(_mapping(entry).get("status")).lower()
+    if status not in ("firing", "resolved") or not isinstance(entry.get("labels"), dict):
+        return None
+    labels, notes = _texts(entry["labels"]), _texts(entry.get("annotations"))
+    # Grafana may be set to fire on missing data under the rule's own name, and may send through Alertmanager.
+    blind = any(word in notes.get("grafana_state_reason", "") for word in ("NoData", "Error"))
+    harmless = _STATUSES[status] or _HARMLESS_NAMES.get(
+        labels.get("alertname", ""), _NO_DATA if blind else ""
+    )
+    started = _text(entry.get("startsAt"))
+    firing = json.dumps([labels, started], sort_keys=True) if started else None
+    return Alert(labels, firing, notes.get("summary", ""), harmless)
+
+
+def _pagerduty(document: dict[str, Any], max_age: float, now: float | None) -> Alert:
+    event = _mapping(document.get("event"))
+    if not _text(event.get("id")) or not _text(event.get("event_type")):
+        raise BadPayload('the body has no "event" with an id and an event_type; use a v3 webhook')
+    data = _mapping(event.get("data"))
+    service = _mapping(data.get("service"))
+    labels = _texts(
+        {
+            "alertname": data.get("title"),
+            "event_type": event["event_type"],
+            "service": service.get("summary"),
+            "service_id": service.get("id"),
+            "priority": _mapping(data.get("priority")).get("summary"),
+            **{key: data.get(key) for key in ("title", "urgency", "incident_key")},
+        }
+    )
+    harmless = _harmless_event(labels) or _staleness(_text(event.get("occurred_at")), max_age, now)
+    return Alert(labels, _text(event["id"]), harmless=harmless)
+
+
+def _harmless_event(labels: dict[str, str]) -> str:
+    if labels["event_type"] not in ("incident.triggered", "incident.reopened"):
+        known = {"incident.resolved": RESOLVED, "pagey.ping": _TEST}
+        return known.get(labels["event_type"], "it does not open an incident")
+    # An incident that PagerDuty made from an alert often has no key, so the title is marked too.
+    ours = labels.get("incident_key", "").startswith(INCIDENT_PREFIX) or TITLE_PREFIX in labels.get(
+        "title", ""
+    )
+    return _OURS if ours else ""
+
+
+def _staleness(occurred_at: str, max_age: float, now: float | None) -> str:
+    """PagerDuty signs no time of sending, so this is all that bounds a replay."""
+    try:
+        moment = datetime.fromisoformat(occurred_at)
+    except ValueError:
+        raise BadPayload("event.occurred_at is not an ISO 8601 time") from None
+    if now is None or abs(now - moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()) <= max_age:
+        return ""
+    return f"it occurred more than {seconds(max_age)} from now (max_age)"
+
+
+def _generic(document: dict[str, Any]) -> Alert:
+    if document.get("sender") == SENDER:
+        return Alert(harmless=_OURS)
+    if not isinstance(document.get("labels", {}), dict):
+        raise BadPayload('"labels" must be an object')
+    fields = {key.lower(): _text(value) for key, value in document.items()}
+    labels = _texts(document) | _tags(document.get("tags")) | _texts(document.get("labels"))
+    if fields.get("name"):
+        labels.setdefault("alertname", fields["name"])
+    if not labels:
+        raise BadPayload('the body has no fields to match; send {"labels": {"alertname": ...}}')
+    status = "".join(filter(str.isalnum, fields.get("status", "firing").lower()))
+    if status not in _STATUSES:
+        raise BadPayload(f'"status" is {printable(fields["status"], 50)!r}; send firing or resolved')
+    # Datadog's test button changes nothing but the title.
+    test = fields.get("test", "").lower() not in ("", "false", "0", "no") or "[TEST]" in fields.get(
+        "name", ""
+    )
+    harmless = _TEST if test else _STATUSES[status] or _HARMLESS_NAMES.get(labels.get("alertname", ""), "")
+    return Alert(labels, fields.get("id") or None, fields.get("summary", ""), harmless)
+
+
+def _tags(tags: Any) -> dict[str, str]:
+    """Datadog's `env:prod,symbol:btc-usd`, or a list of such pairs."""
+    listed = tags if isinstance(tags, list) else _text(tags).split(",")
+    pairs = (_text(tag).strip().partition(":") for tag in listed)
+    return {name: value for name, _, value in pairs if value}
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _texts(value: Any) -> dict[str, str]:
+    """The mapping's plain values as text, as the inventory holds them."""
+    return {key: _text(item) for key, item in _mapping(value).items() if isinstance(item, str | int | float)}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    return value if isinstance(value, str) else ""

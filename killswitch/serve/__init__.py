@@ -1,0 +1,1 @@
+"""`killswitch serve`: kept connections, enforcement, and the HTTP side."""

@@ -1,0 +1,138 @@
+"""Who is asking: a Bearer token, or the cookie of a browser that signed in with one."""
+
+import asyncio
+import functools
+import hmac
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from killswitch.serve.web import sessions
+from killswitch.serve.web.context import CONTEXT, DISK_PATIENCE, Context
+from killswitch.serve.web.replies import Form, Rejection, read_form, reply
+from killswitch.serve.web.tokens import holder
+from killswitch.threads import in_thread
+
+routes = web.RouteTableDef()
+
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
+_LARGEST_SIGN_IN = 4096
+
+
+class SignIn(Form):
+    token: str
+
+
+def for_operators(handler: Callable[[web.Request, str], Awaitable[web.Response]]) -> Handler:
+    """Admit only an operator, and pass their name on."""
+
+    @functools.wraps(handler)
+    async def guarded(request: web.Request) -> web.Response:
+        operator = await _operator(request)
+        door = request.app[CONTEXT].door
+        with door.trusting(door.visitor(request.transport)):
+            return await handler(request, operator)
+
+    return guarded
+
+
+def actor(operator: str) -> str:
+    """What the audit log calls an operator."""
+    return f"{operator}@web"
+
+
+@routes.post("/api/session")
+async def sign_in(request: web.Request) -> web.Response:
+    """Trade a token for a cookie."""
+    context = request.app[CONTEXT]
+    _refuse_other_sites(request)
+    if request.content_type != "application/json":  # A form on another site cannot send this.
+        raise Rejection(415, "send Content-Type: application/json")
+    operator = _holder(request, (await read_form(request, SignIn, _LARGEST_SIGN_IN)).token)
+    switch = context.host.switch
+    with context.door.trusting(context.door.visitor(request.transport)):
+        known = (await context.memory(switch)).sessions
+        cookie, changed = known.begin(operator, switch.inventory.serve.operators[operator])
+        await _save(context, known, changed)
+        await context.audit("sign_in", actor=actor(operator), detail=f"from {request.remote}")
+    response = reply({"operator": operator, "csrf": sessions.csrf_token(cookie)})
+    _set_cookie(context, response, cookie, sessions.LIFETIME)
+    return response
+
+
+@routes.get("/api/session")
+@for_operators
+async def whoami(request: web.Request, operator: str) -> web.Response:
+    """The operator's name, and the CSRF token that goes with the cookie."""
+    cookie = _cookie(request)
+    return reply({"operator": operator, "csrf": sessions.csrf_token(cookie) if cookie else None})
+
+
+@routes.delete("/api/session")
+@for_operators
+async def sign_out(request: web.Request, operator: str) -> web.Response:
+    """End the session here too, so that a copy of the cookie is worth nothing."""
+    context = request.app[CONTEXT]
+    known = (await context.memory(context.host.switch)).sessions
+    await _save(context, known, known.end(_cookie(request)))
+    response = reply({"operator": None})
+    _set_cookie(context, response, "", 0)
+    return response
+
+
+async def _operator(request: web.Request) -> str:
+    context = request.app[CONTEXT]
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return _holder(request, token)
+    switch, cookie = context.host.switch, _cookie(request)
+    operator = (await context.memory(switch)).sessions.operator(cookie, switch.inventory.serve.operators)
+    if operator is None:
+        raise Rejection(401, "sign in, or send Authorization: Bearer and an operator's token", _CHALLENGE)
+    if request.method not in ("GET", "HEAD"):
+        _refuse_other_sites(request)
+        offered = request.headers.get("X-CSRF-Token", "").encode(errors="replace")
+        if not hmac.compare_digest(offered, sessions.csrf_token(cookie).encode()):
+            raise Rejection(403, "the X-CSRF-Token header is missing or wrong; reload the page")
+    return operator
+
+
+def _holder(request: web.Request, token: str) -> str:
+    """A right token always passes: behind a proxy, a guesser and an operator share one address."""
+    context = request.app[CONTEXT]
+    operators = context.host.switch.inventory.serve.operators
+    if operator := holder(operators, token):
+        return operator
+    if wait := context.wrong_tokens.guess(request.remote or ""):
+        raise Rejection(429, "Wrong token, and too many of them", {"Retry-After": str(wait)})
+    hint = "" if operators else ": serve.operators names nobody; run `killswitch token NAME`"
+    raise Rejection(401, f"Wrong token{hint}", _CHALLENGE)
+
+
+def _refuse_other_sites(request: web.Request) -> None:
+    if request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+        raise Rejection(403, "this request came from another site")
+
+
+def _cookie(request: web.Request) -> str:
+    return request.cookies.get(request.app[CONTEXT].cookie, "")
+
+
+def _set_cookie(context: Context, response: web.Response, value: str, age: int) -> None:
+    response.set_cookie(
+        context.cookie, value, max_age=age, secure=context.secure, httponly=True, samesite="Strict"
+    )
+
+
+async def _save(context: Context, known: sessions.Sessions, keys: list[str]) -> None:
+    journal = context.host.switch.journal
+
+    def write() -> None:
+        for key in keys:
+            if session := known.open.get(key):
+                journal.put(sessions.SPACE, key, session.record())
+            else:
+                journal.delete(sessions.SPACE, key)
+
+    await asyncio.wait([in_thread(write)], timeout=DISK_PATIENCE)

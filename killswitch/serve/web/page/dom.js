@@ -1,0 +1,33 @@
+// Everything from the server becomes a text node, never markup.
+
+export const $ = (id) => document.getElementById(id);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+export function button(text, action) {
+  const made = element("button", "", text);
+  made.type = "button";
+  made.onclick = action;
+  return made;
+}
+
+export function lines(list) {
+  return list.map(({ text, tone }) => element("p", text.startsWith(" ") ? "detail" : tone, text.trim()));
+}
+
+// Replacing what has not changed would swallow a tap that began on it.
+export function fill(parent, children) {
+  const same = (child, at) => child.isEqualNode(parent.children[at]);
+  if (children.length !== parent.children.length || !children.every(same)) parent.replaceChildren(...children);
+}
+
+export function ago(seconds) {
+  if (!Number.isFinite(seconds)) return "at an unknown time";
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([span]) => seconds >= span) ?? [1, "s"];
+  return `${Math.max(0, Math.floor(seconds / size))} ${unit} ago`;
+}

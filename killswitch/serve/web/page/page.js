@@ -1,0 +1,83 @@
+// Keeps in contact with serve, and says so when it is not.
+
+import { call, session } from "./api.js";
+import { $, ago } from "./dom.js";
+import { askAnswer, askHalt, askResume, close, yieldTo } from "./sheet.js";
+import { draw, retryable } from "./view.js";
+
+// serve answers at least every two seconds.
+const SILENCE = 5000;
+
+let state = null;
+let heardAt = null;
+let failing = false;
+let signedOut = false;
+
+const sleep = (ms) => new Promise((done) => setTimeout(done, ms));
+
+async function poll() {
+  const asked = Date.now();
+  const path = !session.csrf ? "session" : state && !isLost() ? `state?after=${state.version}` : "state";
+  const { status, data } = await call("GET", path, undefined, SILENCE);
+  // An answer that sat in a sleeping phone is as old as its question.
+  failing = (status !== 200 && status !== 401) || Date.now() - asked > SILENCE;
+  if (status === 401) signOut();
+  if (status !== 200 || failing || signedOut) return;
+  if (path === "session") {
+    session.csrf = data.csrf;
+    return;
+  }
+  [state, heardAt] = [data, Date.now()];
+  draw(state, askAnswer);
+  yieldTo(state);
+}
+
+const isLost = () => !signedOut && (failing || (heardAt !== null && Date.now() - heardAt > SILENCE));
+
+function show() {
+  const lost = isLost();
+  document.body.classList.toggle("lost", lost);
+  $("lost").hidden = !lost;
+  $("lost-since").textContent = heardAt ? `Last heard ${ago((Date.now() - heardAt) / 1000)}. Still trying.` : "Still trying.";
+  if (lost) document.title = "No contact · killswitch";
+  $("sign-in").hidden = !signedOut;
+  // The halts stay on offer without contact: the next request may get through.
+  $("main").hidden = $("actions").hidden = !state;
+}
+
+function signOut() {
+  [state, heardAt, session.csrf, signedOut] = [null, null, null, true];
+  document.title = $("inventory").textContent = "killswitch";
+  $("armed").textContent = "";
+  close();
+}
+
+$("sign-in").onsubmit = async (event) => {
+  event.preventDefault();
+  const { status, data } = await call("POST", "session", { token: $("token").value }, 2 * SILENCE);
+  $("sign-in-error").textContent = status === 200 ? "" : data.error;
+  if (status !== 200) return;
+  $("token").value = "";
+  const kept = await call("GET", "session", undefined, SILENCE);
+  if (kept.status === 401) $("sign-in-error").textContent = "The browser dropped the cookie. Use the https address.";
+  else [session.csrf, signedOut, failing] = [data.csrf, false, false];
+};
+
+$("sign-out").onclick = async () => {
+  const { status, data } = await call("DELETE", "session", undefined, SILENCE);
+  if (status === 200) signOut();
+  else $("message").textContent = `Not signed out. ${data.error}`;
+};
+
+for (const one of document.querySelectorAll("[data-level]")) one.onclick = () => askHalt(+one.dataset.level, state);
+$("resume").onclick = () => askResume(state);
+$("restore-link").onclick = () => askResume(state, true);
+$("retry").onclick = () => askHalt(retryable(state).level, state, retryable(state));
+document.addEventListener("visibilitychange", show);
+setInterval(show, 250);
+
+for (;;) {
+  if (!signedOut && !document.hidden) await poll().catch(() => (failing = true));
+  show();
+  await sleep(failing ? 1000 : 150);
+}
