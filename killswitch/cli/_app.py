@@ -2,12 +2,14 @@
 
 import os
 import sys
+from dataclasses import asdict
 from importlib import import_module
 
 import click
 
 from killswitch.cli._command import epilog, shared_options
 from killswitch.cli._invocation import Invocation, Refused
+from killswitch.cli._signals import Interrupted
 from killswitch.model import UsageError
 from killswitch.report.lines import Line, Tone
 
@@ -89,7 +91,10 @@ def _explain(run: Invocation, error: Exception) -> int:
     label = "REFUSED" if code == 3 else "Error"
     run.stderr.show([Line(f"{label}: {first}", Tone.BAD), *map(Line, rest), *advice])
     if run.json:
-        run.emit({"success": False, "error": message, "refused": code == 3, "exit_code": code})
+        document = {"success": False, "error": message, "refused": code == 3, "exit_code": code}
+        if problems := getattr(error, "problems", ()):
+            document["problems"] = list(map(asdict, problems))
+        run.emit(document)
     return code
 
 
@@ -104,7 +109,7 @@ def _classify(run: Invocation, error: Exception) -> tuple[int, str, list[Line]]:
         return error.exit_code, error.format_message(), []
     if isinstance(error, Refused):
         return 3, str(error), [Line("Nothing was done.")]
-    if isinstance(error, click.Abort):
+    if isinstance(error, click.Abort | Interrupted):
         return 1, "interrupted", []
     if isinstance(error, UsageError) or _is_inventory_error(error):
         return 2, str(error), [Line(note, Tone.STRONG, True) for note in getattr(error, "__notes__", ())]

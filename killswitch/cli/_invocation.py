@@ -2,8 +2,8 @@
 
 import json
 import os
-import signal
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from killswitch.cli._screen import STDERR, STDOUT, Outbox, Screen
@@ -65,13 +65,28 @@ class Invocation:
         path, shadowed = find(self.inventory_path)
         inventory = load(path, last_good=last_good)
         self.warnings += [f"this inventory shadows {short_path(str(other))}" for other in shadowed]
+        self.warnings += [warning for warning in inventory.warnings[:1] if "last good copy" in warning]
         header = Line(f"{inventory.name}  {short_path(str(inventory.path))}", Tone.STRONG, whole=True)
         (screen or self.screen).show([header, *(Line(f"Warning: {w}", Tone.WARN) for w in self.warnings)])
         return inventory
 
-    def switch(self, *, last_good: bool = False) -> "KillSwitch":
-        """`load`, and the switch for that inventory."""
-        inventory = self.load(last_good=last_good)
+    def switch(
+        self, *, last_good: bool = False, fallback: tuple[Sequence[str], Sequence[str]] | None = None
+    ) -> "KillSwitch":
+        """`load`, and the switch for that inventory.
+
+        `fallback` is this command's words and flags, to offer with `--last-good` if the file is broken.
+        """
+        from killswitch.inventory import InventoryError, find, has_last_good
+
+        try:
+            inventory = self.load(last_good=last_good)
+        except InventoryError as error:
+            if fallback and not last_good and has_last_good(find(self.inventory_path)[0]):
+                words, flags = fallback
+                flags = [*flags, *(["--json"] if self.json else []), "--last-good"]
+                error.add_note(f"Next: {self.commands.spell(*words, flags=flags)}")
+            raise
         from killswitch.switch import KillSwitch
 
         return KillSwitch(inventory)
@@ -114,6 +129,18 @@ class Invocation:
         """Print the run's one JSON document."""
         self.stdout.write(json.dumps({"schema": SCHEMA, **document}, default=str) + "\n")
 
+    def all_warnings(self, warnings: Iterable[str] = ()) -> list[str]:
+        """For a JSON document: those under the header, and then these."""
+        return list(dict.fromkeys([*self.warnings, *warnings]))
+
+    def deliver(self, text: str) -> int:
+        """Print what the command exists to produce, and return 1 if stdout could not take it."""
+        self.stdout.write(text)
+        self.outbox.flush()
+        if self.outbox.lost:
+            self.stderr.say("Error: stdout could not be written; is the disk full?", Tone.BAD)
+        return int(self.outbox.lost)
+
     def report(self, document: dict[str, Any], lines: Iterable[Line]) -> None:
         """Print the document under `--json`, and the lines without it."""
         if self.json:
@@ -125,7 +152,11 @@ class Invocation:
         """Print the result of a halt or a resume, and return its exit code."""
         from killswitch.report.result import result_lines
 
-        self.report(result.to_dict(), [Line(), *result_lines(result, self.commands, retry)])
+        if self.json:
+            self.emit({**result.to_dict(), "warnings": self.all_warnings(result.warnings)})
+        else:
+            result = replace(result, warnings=tuple(w for w in result.warnings if w not in self.warnings))
+            self.screen.show([Line(), *result_lines(result, self.commands, retry)])
         return result.exit_code
 
     def progress(self, expected: "Callable[[], Iterable[Step]]" = tuple, *, log: bool = False) -> "Progress":
@@ -136,20 +167,14 @@ class Invocation:
 
     def drive(self, work: "Callable[[asyncio.Event], Awaitable[T]]") -> T:
         """Run `work(interrupt)`. Ctrl-C and SIGTERM set `interrupt`; a hang-up changes nothing."""
-        import asyncio
+        from killswitch.cli._signals import drive
 
-        async def guarded() -> T:
-            interrupt = asyncio.Event()
-            loop = asyncio.get_running_loop()
-            loop.set_exception_handler(lambda *_: None)  # The default prints a traceback.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                loop.add_signal_handler(number, interrupt.set)
-            return await work(interrupt)
+        return drive(work, lambda text: self.stderr.say(f"Warning: {text}", Tone.WARN))
 
-        outlive_the_terminal()
-        return asyncio.run(guarded())
+    def consult(self, question: Callable[[], Awaitable[T]]) -> T:
+        """Await what only reads the servers, under a clock. Ctrl-C and SIGTERM abandon it."""
+        from killswitch.cli._signals import unless
 
-
-def outlive_the_terminal() -> None:
-    """Carry on when the phone's connection drops. A handler, because children would inherit SIG_IGN."""
-    signal.signal(signal.SIGHUP, lambda *_: None)
+        with self.progress() as progress:
+            progress.doing = "Asking the servers"
+            return self.drive(lambda interrupt: unless(interrupt, question()))

@@ -36,7 +36,7 @@ class Screen:
 
     def show(self, lines: Iterable[Line]) -> None:
         """Print lines, escaped; on a terminal also wrapped and coloured."""
-        width = self.size().columns if self.is_terminal else None
+        width = self.size().columns if self.is_terminal else _asked_width()
         self.write("".join(self.paint(row, line.tone) + "\n" for line in lines for row in rows(line, width)))
 
     def paint(self, row: str, tone: Tone) -> str:
@@ -47,6 +47,12 @@ class Screen:
         """Print text as it is. Only for what the program itself composed."""
         encoding = getattr(sys.stdout, "encoding", None) or "ascii"
         self._outbox.post(self._descriptor, text.encode(encoding, "backslashreplace"))
+
+
+def _asked_width() -> int | None:
+    """A log is easier to search with its lines whole, so a pipe is wrapped only on request."""
+    columns = os.environ.get("COLUMNS", "")
+    return (int(columns) or None) if columns.isdecimal() else None
 
 
 class Outbox:

@@ -2,8 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from killswitch.model import Level
 
 
 class Commands(NamedTuple):
@@ -12,12 +14,20 @@ class Commands(NamedTuple):
     inventory: str | None = None
     last_good: bool = False
 
-    def spell(self, *words: str) -> str:
-        """`killswitch WORDS`, on the same inventory."""
+    def spell(self, *words: str, flags: Iterable[str] = ()) -> str:
+        """`killswitch WORDS FLAGS`, on the same inventory."""
         chosen = ("-i", self.inventory) if self.inventory else ()
         fallback = ("--last-good",) if self.last_good else ()
         split = words.index("--") if "--" in words else len(words)
-        return join(("killswitch", *chosen, *words[:split], *fallback, *words[split:]))
+        return join(("killswitch", *chosen, *words[:split], *flags, *fallback, *words[split:]))
+
+
+def halt_words(level: Level, assets: Sequence[str] = (), only: Iterable[str] = ()) -> list[str]:
+    """The words after `killswitch` that make this halt."""
+    scope = repeated("--only", only)
+    if any(asset.startswith("-") for asset in assets):
+        return ["halt", level.word, *scope, "--", *assets]
+    return ["halt", level.word, *assets, *scope]
 
 
 def repeated(option: str, values: Iterable[str]) -> list[str]:

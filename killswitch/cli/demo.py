@@ -1,0 +1,80 @@
+"""`killswitch demo`."""
+
+import shlex
+import signal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import click
+
+from killswitch.cli._command import subcommand
+from killswitch.cli._invocation import Invocation
+from killswitch.cli._screen import STDERR, STDOUT
+from killswitch.report.lines import Line, Tone
+
+if TYPE_CHECKING:
+    from killswitch.demo.world import World
+
+_TO_TRY = (
+    "status",
+    "halt asset BTC-USD",
+    "halt trading",
+    "halt all",
+    "resume --restore-tokens",
+    "log --fleet",
+)
+
+
+@subcommand(
+    examples="""
+    killswitch demo
+    killswitch demo --keep
+    """
+)
+@click.option("--keep", is_flag=True, help="Leave the fleet up afterwards, and print commands to try.")
+def demo(run: Invocation, keep: bool) -> int:
+    """Try it on a built-in fleet.
+
+    Starts three SSH servers on loopback with real processes, takes them through the four levels,
+    resumes and cleans up. It needs no root and no configuration, and touches nothing of yours.
+    """
+    from killswitch.demo.fleet import DemoError, running
+    from killswitch.demo.tour import Tour
+
+    def show(lines: Iterable[Line]) -> None:
+        run.screen.show(lines)
+        run.outbox.flush()  # The commands that it runs print to the same place.
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _stop_once)
+    try:
+        with running() as fleet:
+            tour = Tour(fleet, show, STDERR if run.json else STDOUT)
+            tour.run()
+            if keep:
+                fleet.keep()
+    except DemoError as error:
+        raise click.ClickException(f"the demo failed: {error}") from None
+    document = {"success": True, "checked": tour.seen, "folder": str(fleet.world.folder) if keep else None}
+    ending = _invitation(fleet.world) if keep else [Line("The fleet and its folder are gone.")]
+    run.report(document, [Line(), Line("DEMO COMPLETE", Tone.GOOD), *ending])
+    return 0
+
+
+def _stop_once(*_: object) -> None:
+    """A second Ctrl-C must not cut the clean-up short."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _invitation(world: "World") -> list[Line]:
+    from killswitch.demo.world import KEPT_HOURS, PIN
+
+    launcher = shlex.quote(str(world.launcher))
+    return [
+        Line(f"The fleet stays up for {KEPT_HOURS} hours. Its PIN is {PIN}. Try:"),
+        *(Line(f"  {launcher} {command}", whole=True) for command in _TO_TRY),
+        Line(f"Inventory: {world.inventory}", whole=True),
+        Line(f"To end it: rm -rf {shlex.quote(str(world.folder))}", Tone.STRONG, whole=True),
+    ]

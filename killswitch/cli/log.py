@@ -1,0 +1,77 @@
+"""`killswitch log`."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import click
+
+from killswitch.cli._command import last_good_option, subcommand
+from killswitch.cli._invocation import Invocation
+from killswitch.report.commands import short_path
+from killswitch.report.lines import Line, Tone, paragraphs
+from killswitch.report.log import audit_lines, timeline_lines
+from killswitch.report.result import warning_lines
+from killswitch.report.steps import failure_lines, names, remark_lines, target
+
+if TYPE_CHECKING:
+    from killswitch.switch import KillSwitch
+
+_RECENT = 20
+
+
+@subcommand(
+    examples="""
+    killswitch log
+    killswitch log -n 100 --json
+    killswitch log --fleet
+    killswitch log --fleet --halt ID
+    """
+)
+@click.option("--fleet", is_flag=True, help="Build one timeline from the servers' records, whoever halted.")
+@click.option("--halt", "halt_id", metavar="ID", help="Just what concerns this halt.")
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help=f"The last N entries. Default: {_RECENT}, or all with --fleet or --halt.",
+)
+@last_good_option
+def log(run: Invocation, fleet: bool, halt_id: str | None, limit: int | None, last_good: bool) -> int:
+    """Read the audit trail.
+
+    Shows this machine's log, oldest first. With --fleet, exits 1 if a server could not be read.
+    """
+    switch = run.switch(last_good=last_good)
+    if fleet:
+        return _timeline(run, switch, halt_id, limit)
+    journal = switch.journal
+    entries = journal.read_log(limit or (None if halt_id else _RECENT), halt_id)
+    warnings = journal.take_warnings()
+    document = {"inventory": switch.inventory.name, "success": True, "error": None, "entries": entries}
+    document |= {"log_path": journal.log_path, "warnings": run.all_warnings(warnings)}
+    place = Line(f"Log: {short_path(journal.log_path)}", whole=True)
+    lines = paragraphs(_or_nothing(audit_lines(entries), halt_id), warning_lines(warnings), [place])
+    run.report(document, [Line(), *lines])
+    return 0
+
+
+def _timeline(run: Invocation, switch: "KillSwitch", halt_id: str | None, limit: int | None) -> int:
+    entries, problems = run.consult(lambda: switch.history_async(halt_id))
+    entries = entries[-limit:] if limit else entries
+    missing = names((step.server or target(step) for step in problems if not step.ok), limit=6)
+    error = f"could not read {missing}" if missing else None
+    document = {"inventory": switch.inventory.name, "success": not error, "error": error, "entries": entries}
+    document |= {"problems": [step.to_dict() for step in problems], "warnings": run.warnings}
+    lines = paragraphs(
+        _or_nothing(timeline_lines(entries), halt_id),
+        failure_lines(problems, halting=False),
+        remark_lines(problems),
+        [Line(f"LOG INCOMPLETE: {missing}", Tone.BAD)] if missing else [],
+    )
+    run.report(document, [Line(), *lines])
+    return int(bool(missing))
+
+
+def _or_nothing(lines: Iterable[Line], halt_id: str | None) -> list[Line]:
+    return list(lines) or [Line(f"No entry names the halt {halt_id}." if halt_id else "No entries.")]

@@ -1,0 +1,136 @@
+"""`killswitch resume`."""
+
+import functools
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import click
+
+from killswitch.cli import _complete
+from killswitch.cli._command import last_good_option, only_option, reason_option, subcommand
+from killswitch.cli._invocation import Invocation, Refused
+from killswitch.model import HaltResult, Level
+from killswitch.report.commands import repeated
+from killswitch.report.lines import Line, Tone, paragraphs
+from killswitch.report.result import changes_anything, warning_lines
+from killswitch.report.steps import failure_lines, plan_lines
+from killswitch.text import count
+
+if TYPE_CHECKING:
+    from killswitch.switch import KillSwitch
+
+
+@subcommand(
+    examples="""
+    killswitch resume --dry-run
+    killswitch resume
+    killswitch resume --to trading
+    killswitch resume --asset BTC-USD
+    killswitch resume --only canary
+    killswitch resume --restore-tokens
+    """
+)
+@click.option(
+    "--to", metavar="LEVEL", shell_complete=_complete.levels, help="Step down to this level, and stay halted."
+)
+@click.option(
+    "--asset",
+    "assets",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=_complete.asset_names,
+    help="Release just this asset. Repeatable.",
+)
+@click.option("--restore-tokens", is_flag=True, help="Make revoked tokens valid again. Needs the PIN.")
+@only_option
+@click.option(
+    "--leave-down",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=_complete.daemon_names,
+    help="Release this daemon without starting it. Repeatable.",
+)
+@reason_option
+@click.option("--dry-run", is_flag=True, help="Read the servers and print the plan. No PIN, no change.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@last_good_option
+def resume(
+    run: Invocation,
+    to: str | None,
+    assets: tuple[str, ...],
+    restore_tokens: bool,
+    only: tuple[str, ...],
+    leave_down: tuple[str, ...],
+    reason: str,
+    dry_run: bool,
+    yes: bool,
+    last_good: bool,
+) -> int:
+    """Bring back what was halted.
+
+    Releases every halt, and undoes what they changed and nothing else. It shows its plan and asks first.
+    Releasing an agent freeze or a full stop needs the PIN. Running it again finishes what it missed.
+    """
+    level = None if to is None else Level.parse(to)
+    words = ["resume", *([] if level is None else ["--to", level.word]), *repeated("--asset", assets)]
+    words += [*repeated("--only", only), *repeated("--leave-down", leave_down)]
+    words += ["--restore-tokens"] if restore_tokens else []
+    flags = [*(["--reason", reason] if reason else []), *(["--dry-run"] if dry_run else [])]
+    switch = run.switch(last_good=last_good, fallback=(words, flags))
+    call = functools.partial(
+        switch.resume_async,
+        to=level,
+        assets=assets,
+        restore_tokens=restore_tokens,
+        reason=reason,
+        only=only,
+        leave_down=leave_down,
+    )
+    if dry_run:
+        return run.finish(run.consult(lambda: call(dry_run=True)), words)
+    words += [] if run.interactive else ["--yes"]
+    pin, preview = os.environ.get("KILLSWITCH_PIN") or None, None
+    try:
+        if run.interactive and not (yes and pin):
+            preview = run.consult(lambda: call(dry_run=True))
+            pin = _consent(run, switch, preview, yes=yes, restore_tokens=restore_tokens)
+        elif not yes:
+            run.confirm("Resume?")
+    except Refused as refusal:
+        return run.finish(_refusal(switch, str(refusal), reason), () if run.interactive else words)
+    ids = preview.released if preview else None
+    with run.progress(lambda: preview.steps if preview else ()) as progress:
+        progress.halting, progress.doing = False, "Resuming"
+        result = run.drive(lambda stop: call(pin=pin, ids=ids, on_step=progress.add, interrupt=stop))
+    if result.refused and pin is None and not run.interactive:
+        run.screen.say("With no terminal, the PIN comes from KILLSWITCH_PIN.")
+    return run.finish(result, words)
+
+
+def _consent(
+    run: Invocation, switch: "KillSwitch", preview: HaltResult, *, yes: bool, restore_tokens: bool
+) -> str | None:
+    """Show the plan and ask. Returns the PIN, if one is due."""
+    if changes_anything(preview) or not preview.success:
+        run.prompts.show([Line(), *_preview_lines(preview)])
+        if not yes:
+            run.confirm("Resume?")
+    due = switch.needs_pin(preview.level) or (restore_tokens and switch.needs_pin(Level.ALL))
+    return run.pin() if due and switch.inventory.pin_hash is not None else None
+
+
+def _preview_lines(preview: HaltResult) -> list[Line]:
+    release = f"This releases {count(len(preview.released), 'halt')} ({preview.level.title})"
+    return paragraphs(
+        failure_lines(preview.steps, halting=False),
+        plan_lines(preview.steps, halting=False),
+        warning_lines(preview.warnings),
+        [Line(release, Tone.STRONG)] if preview.released else [],
+    )
+
+
+def _refusal(switch: "KillSwitch", why: str, reason: str) -> HaltResult:
+    switch.journal.audit("refused", action="resume", error=why, reason=reason)
+    result = HaltResult("", switch.inventory.name, Level.NONE, switch.active_level, reason=reason)
+    return replace(result, action="resume", refused=True, error=why)

@@ -1,0 +1,29 @@
+"""`killswitch status`."""
+
+from killswitch.cli._command import last_good_option, only_option, subcommand
+from killswitch.cli._invocation import Invocation
+from killswitch.report.commands import repeated
+from killswitch.report.lines import Line
+from killswitch.report.status import status_lines
+
+
+@subcommand(
+    examples="""
+    killswitch status
+    killswitch status --only london
+    killswitch status --json
+    """
+)
+@only_option
+@last_good_option
+def status(run: Invocation, only: tuple[str, ...], last_good: bool) -> int:
+    """Ask the servers what is halted.
+
+    Shows the active halts, who made them and why, and each daemon's real state. Exits 1 if anything
+    that should be down is not known to be, or if a resume is unfinished.
+    """
+    switch = run.switch(last_good=last_good, fallback=(["status", *repeated("--only", only)], []))
+    found = run.consult(lambda: switch.status_async(only=only))
+    document = {**found.to_dict(), "warnings": run.all_warnings(found.warnings)}
+    run.report(document, [Line(), *status_lines(found, run.commands, only)])
+    return found.exit_code

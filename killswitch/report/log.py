@@ -1,0 +1,76 @@
+"""The audit log and the servers' timeline, oldest first, so that the latest is at the foot of the screen."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from killswitch.model import Level, Step
+from killswitch.report.folding import names
+from killswitch.report.lines import Line, Tone
+from killswitch.report.steps import failure_lines
+
+Entry = Mapping[str, Any]
+
+_FIELDS = {
+    "assets": "assets",
+    "only": "only",
+    "actor": "by",
+    "reason": "reason",
+    "source": "source",
+    "operation": "operation",
+    "server": "on",
+    "message": "",
+    "detail": "",
+    "halt_id": "id",
+    "released": "released",
+}
+
+
+def audit_lines(entries: Iterable[Entry]) -> Iterator[Line]:
+    """Each entry under its time. A log outlives versions and crashes, so no field is taken on trust."""
+    for entry in entries:
+        yield Line(f"{_time(entry)} {_title(entry)}", Tone.STRONG)
+        for key, label in _FIELDS.items():
+            if value := entry.get(key):
+                text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+                yield Line(f"  {label} {text}" if label else f"  {text}")
+        yield from (line._replace(text=f"  {line.text}") for line in _outcome(entry))
+
+
+def timeline_lines(entries: Iterable[Entry]) -> Iterator[Line]:
+    """What the servers recorded. What several did in the same second is said once."""
+    servers: dict[tuple[str, str, str, str], list[str]] = {}
+    for entry in entries:
+        key = (
+            _time(entry),
+            str(entry.get("halt_id")),
+            str(entry.get("event")),
+            str(entry.get("detail") or ""),
+        )
+        servers.setdefault(key, []).append(str(entry.get("server")))
+    above = None
+    for (time, halt_id, event, detail), where in servers.items():
+        if above != (time, halt_id):
+            yield Line(f"{time} {halt_id}", Tone.STRONG)
+        above = (time, halt_id)
+        yield Line(f"  {names(where)} {event}" + (f": {detail}" if detail else ""))
+
+
+def _time(entry: Entry) -> str:
+    return f"{str(entry.get('at'))[:19].replace('T', ' ')}Z"
+
+
+def _title(entry: Entry) -> str:
+    event = str(entry.get("event")).replace("_", " ")
+    level = next((level for level in Level if level and level == entry.get("level")), None)
+    return f"{event}: {level.title}" if level else event
+
+
+def _outcome(entry: Entry) -> list[Line]:
+    try:
+        steps = [Step.from_dict(step) for step in entry.get("steps", ())]
+        lines = failure_lines(steps, halting=entry.get("action") != "resume")
+    except (TypeError, ValueError, KeyError, AttributeError):
+        lines = []
+    if error := entry.get("error"):
+        return [*lines, Line(str(error), Tone.BAD)]
+    return lines or ([Line("succeeded", Tone.GOOD)] if entry.get("success") else [])

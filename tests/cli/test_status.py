@@ -1,0 +1,27 @@
+def test_a_quiet_fleet_shows_what_runs(desk):
+    lines = desk.run("status").expect(0).stdout.splitlines()
+
+    assert "Running: here api, btc, eth, scout, watchdog" in lines
+    assert lines[-1] == "NO HALT"
+
+
+def test_status_tells_who_halted_and_notices_a_daemon_that_is_back(desk):
+    desk.run("halt", "trading", "--reason", "bad\x1b[2Jfeed").expect(0)
+    screen = desk.run("status").expect(0).stdout
+    assert "bad\\x1b[2Jfeed" in screen
+    assert screen.endswith("HALTED: trading\n")
+
+    desk.start("btc")
+
+    screen = desk.run("status").expect(1).stdout
+    assert "RUNNING here btc" in screen
+    assert screen.endswith("HALT INCOMPLETE: here\nNext: killswitch halt trading\n")
+    states = {daemon["name"]: daemon["state"] for daemon in desk.run("status", "--json").json["daemons"]}
+    assert (states["btc"], states["eth"]) == ("running", "stopped")
+
+
+def test_only_leaves_an_unreachable_server_out(desk):
+    desk.add_server("far")
+
+    assert "UNKNOWN far" in desk.run("status").stdout
+    assert "far" not in desk.run("status", "--only", "office").expect(0).stdout

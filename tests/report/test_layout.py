@@ -1,0 +1,72 @@
+import os
+import subprocess
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from killswitch.model import Level
+from killswitch.report.commands import Commands, halt_words, join, short_path
+from killswitch.report.lines import Line, plain, rows
+from killswitch.report.log import audit_lines, timeline_lines
+from tests.fleet import needs
+
+
+@given(st.lists(st.text("abc-/", min_size=1, max_size=30), min_size=1), st.sampled_from(["", "  "]))
+def test_wrapping_fits_the_width_and_loses_no_word(words, margin):
+    wrapped = rows(Line(margin + " ".join(words)), 40)
+
+    assert max(map(len, wrapped)) <= 40
+    assert " ".join(wrapped).split() == words
+    assert all(row.startswith("  ") for row in wrapped[1:])
+
+
+def test_a_command_is_never_broken():
+    assert rows(Line("killswitch halt trading --wait", whole=True), 10) == ["killswitch halt trading --wait"]
+
+
+@needs("bash")
+def test_a_pasted_command_gives_the_shell_the_same_words(tmp_path):
+    words = ["a b", "it's", "$(touch x)", "*", "", "two\nlines\\", "é\t'", os.fsdecode(b"\xff7")]
+    shown = plain([Line(join(["printf", "%s\\0", *words]), whole=True)])
+
+    given_back = subprocess.run(["bash", "-c", shown], cwd=tmp_path, capture_output=True, check=True).stdout
+
+    assert given_back.split(b"\0")[:-1] == list(map(os.fsencode, words))
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_asset_that_looks_like_an_option_stays_an_asset():
+    spelled = Commands().spell(*halt_words(Level.ASSET, ["-X"]), flags=["--wait"])
+
+    assert spelled == "killswitch halt asset --wait -- -X"
+
+
+def test_only_the_home_folder_itself_is_shortened(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ana")
+
+    assert [short_path(path) for path in ("/home/ana/x", "/home/anatol/x")] == ["~/x", "/home/anatol/x"]
+
+
+def test_log_entries_of_any_shape_are_shown():
+    entries = [
+        {"at": "2026-01-02T03:04:05.6Z", "event": "odd_one", "level": [], "steps": 7, "released": [1, "b"]},
+        {"at": "", "steps": [{"kind": "from the future"}], "error": "it failed"},
+    ]
+
+    assert plain(audit_lines(entries)).split("\n") == [
+        "2026-01-02 03:04:05Z odd one",
+        "  released 1, b",
+        "Z None",
+        "  it failed",
+    ]
+
+
+def test_the_timeline_folds_what_servers_did_in_the_same_second():
+    entry = {"at": "2026-01-02T03:04:05Z", "halt_id": "h1", "event": "stopped", "detail": "bot"}
+    entries = [entry | {"server": "a1"}, entry | {"server": "a2"}, entry | {"server": "a1", "detail": "api"}]
+
+    assert plain(timeline_lines(entries)).split("\n") == [
+        "2026-01-02 03:04:05Z h1",
+        "  a[1-2] stopped: bot",
+        "  a1 stopped: api",
+    ]
