@@ -87,6 +87,13 @@ async def denied(target: Target) -> Unreachable:
     return Unreachable(f"{target.place} refused the login of {target.user}; {remedy}")
 
 
+def bad_config(ssh: Stream) -> Unreachable:
+    return Unreachable(
+        f"ssh cannot use its configuration ({ssh.explain()}); "
+        "correct it, or do without it by setting KILLSWITCH_SSH_CONFIG=/dev/null"
+    )
+
+
 def no_shell(place: str, user: str, stream: Stream) -> Unreachable:
     """The login worked, and `sh` did not start."""
     said = stream.complaints.lower()

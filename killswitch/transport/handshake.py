@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import asyncssh
 from asyncssh import encryption, kex, mac, public_key
@@ -68,7 +68,7 @@ class _Login(asyncssh.SSHClient):
         self.target = target
         self.keys = Keyring(target)
         self.presented = b""
-        self.lost = False
+        self.on_lost: list[Callable[[], None]] = []
         self._known = known
         self._authenticating = False
         # For another port, ssh also accepts a key that is listed under the bare name.
@@ -105,15 +105,19 @@ class _Login(asyncssh.SSHClient):
         return await self.keys.next()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.lost = True
+        while self.on_lost:
+            self.on_lost.pop()()
 
     async def failure(self, error: Exception) -> Exception:
         """What the error that ended the login means."""
         if isinstance(error, asyncssh.HostKeyNotVerifiable):
             return self._bad_host_key()
-        if isinstance(error, asyncssh.PermissionDenied):
+        cut_short = "Too many authentication failures" in str(error)
+        if cut_short or isinstance(error, asyncssh.PermissionDenied):
             denial = await causes.denied(self.target)
-            more = self.keys.ssh_has_more or self.target.paths("controlpath")
+            # ssh offers the agent's keys before the files in ssh_config, so it may get further.
+            other_order = cut_short and "identityfile" in self.target.options
+            more = other_order or self.keys.ssh_has_more or self.target.paths("controlpath")
             return causes.NeedsSsh(denial) if more else denial
         if isinstance(error, asyncssh.ConnectionLost | OSError) and not self._authenticating:
             return causes.Dropped(self.target)
@@ -124,9 +128,9 @@ class _Login(asyncssh.SSHClient):
             return causes.revoked_key(self.target)
         if "-cert-" in key_type(self.presented):  # ssh may know the key inside it.
             return causes.NeedsSsh(f"the host certificate of {self.target.place} is not valid; renew it")
-        if not any([self._known.every_key(name) for name in self._names]):  # noqa: C419 (each is indexed)
+        types = {key_type(key) for name in self._names for key in self._known.every_key(name)}
+        if not types:
             return causes.unknown_key(self.target)
-        types = {key_type(key) for key in self._listed("")}
         if types != self._types and key_type(self.presented) not in types:
             return OtherKeyType()
         return causes.changed_key(self.target)

@@ -26,10 +26,11 @@ class Link(Stream):
         self.connection = connection
         self.channel: asyncssh.SSHClientChannel[bytes] | None = None
         self.on_close += [connection.abort, connection.logged_in.cancel]
+        connection.login.on_lost.append(lambda: self.finish("connection lost"))
 
-    @property
-    def alive(self) -> bool:
-        return not (self.ending or self.connection.login.lost)
+    def finish(self, why: str) -> None:
+        self.end(why)
+        self.close()
 
     def write(self, data: bytes) -> None:
         if self.channel and self.alive:
@@ -55,7 +56,7 @@ class _Session(asyncssh.SSHClientSession[bytes]):
         self._ending = f"killed by signal {signal}"
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._link.end(self._ending)
+        self._link.finish(self._ending)
 
 
 class AsyncSsh:

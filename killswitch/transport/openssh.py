@@ -24,7 +24,8 @@ KEEPALIVE_INTERVAL, KEEPALIVES_MISSED = 4, 2
 _KEEPALIVE = (f"ServerAliveInterval={KEEPALIVE_INTERVAL}", f"ServerAliveCountMax={KEEPALIVES_MISSED}")
 _ALWAYS = (
     *("BatchMode=yes", "StrictHostKeyChecking=yes", "NoHostAuthenticationForLocalhost=no"),
-    *("CheckHostIP=no", "UpdateHostKeys=no", "LogLevel=ERROR", "ControlPersist=no"),
+    *("CheckHostIP=no", "UpdateHostKeys=no", "ControlPersist=no"),
+    "LogLevel=VERBOSE",  # Below it, ssh may not say why, or at which stage, a login ended.
     *("ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no", "PermitLocalCommand=no"),
 )
 # Older clients refuse these keywords, so they are overridden only where ssh_config has them.
@@ -37,7 +38,7 @@ _IF_SET = {
 # OpenSSH's first choice, sntrup761, makes a login three times slower.
 _QUICK_EXCHANGES = ("curve25519-sha256", "ecdh-sha2-nistp256")
 _NO_EXCHANGE = re.compile(r"no matching key exchange|Unsupported KEX|Bad SSH2 Kex")
-_DENIED = re.compile(r"Permission denied \(|Too many authentication failures")
+_DENIED = re.compile(r"\S+@\S+: Permission denied \(|Too many authentication failures")
 _SIGNS: tuple[tuple[str, Callable[[Target], Unreachable]], ...] = (
     ("REVOKED HOST KEY|revoked by file", causes.revoked_key),
     ("HOST IDENTIFICATION HAS CHANGED", causes.changed_key),
@@ -70,7 +71,7 @@ class OpenSsh:
         with contextlib.closing(self._start(self._command(request, (), "-G"))) as process:
             output = await process.everything()
         if process.status:
-            raise Unreachable(f"ssh cannot use its configuration ({process.explain()}); correct it")
+            raise causes.bad_config(process)
         options: Options = {}
         for line in os.fsdecode(output).splitlines():
             keyword, _, value = line.partition(" ")
@@ -186,6 +187,8 @@ def _failure(target: Target, process: Process) -> Unreachable:
     said = process.complaints
     if process.status != 255:
         return causes.no_shell(target.place, target.user, process)
+    if "bad configuration options" in said:
+        return causes.bad_config(process)
     if found := _CONNECT.search(said):
         return causes.no_connection(target, found[1].strip())
     for sign, cause in _SIGNS:

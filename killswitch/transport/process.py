@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from killswitch.threads import in_thread
 from killswitch.transport.shell import Stream
 
 DESCRIPTORS = 4  # Three pipes, and one to spare for starting the next child.
+_PROGRESS = re.compile(r"(Authenticated to |Transferred: sent|Bytes per second: ).*\n")
 
 
 class Process(Stream):
@@ -79,7 +81,7 @@ class Process(Stream):
             for descriptor, sink in self._sinks.items():
                 self._receive(descriptor, sink)
             self.end(self.describe(exit.result()))
-            self._close_pipes()
+            self.close()
 
     def _close_pipes(self) -> None:
         while self._pipes:
@@ -90,6 +92,10 @@ class Process(Stream):
 
 class Client(Process):
     """An `ssh`. It ends with its ProxyCommand when closed, which a local script must not."""
+
+    @property
+    def complaints(self) -> str:
+        return _PROGRESS.sub("", super().complaints)
 
     def describe(self, status: int) -> str:
         return "connection lost" if status == 255 else super().describe(status)

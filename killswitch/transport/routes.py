@@ -92,9 +92,9 @@ class Routes:
         }
         try:
             options = with_tokens_expanded(config.lookup(request.alias, given), request.alias, config.account)
-        except Unsure as doubt:
+        except Unsure:
             options = await self._files.get(request, lambda: self._ask(request, config.account, timeout))
-            return Target(request, None, options, config.account, self._files, str(doubt))
+            return Target(request, None, options, config.account, self._files, read_by_ssh=True)
         return Target(request, None, options, config.account, self._files)
 
     async def _read_config(self, timeout: float) -> Config:

@@ -57,8 +57,9 @@ class Stream(Shell):
         self._output += data
         if not self._greeted:
             _, answer, rest = self._output.partition(_ANSWER)
-            self._greeted = bool(answer)
             self._output = rest if answer else self._output[-_TAIL:]
+            if answer:
+                self._greeted, self._errors = True, b""
         self._changed.set()
 
     def feed_errors(self, data: bytes) -> None:

@@ -65,6 +65,8 @@ class _Query:
     def set(self, keyword: str, values: tuple[str, ...]) -> None:
         if keyword in _CUMULATIVE:
             self.options[keyword] = tuple(dict.fromkeys(self.options.get(keyword, ()) + values))
+        elif keyword == "proxycommand" and self.options.get("proxyjump") == ("none",):
+            raise Unsure("ProxyCommand after `ProxyJump none`")
         elif _RIVALS.get(keyword) not in self.options:
             self.options.setdefault(keyword, values)
 
@@ -200,8 +202,10 @@ def _lines(path: str, needed: bool) -> list[str]:
         if needed:
             raise Unsure(f"{path}: {error.strerror}") from None
         return []
-    # Whoever can write the file can send the halt elsewhere. Debian's ssh allows a private group.
-    if data and (status.st_mode & 0o022 or status.st_uid not in (0, os.getuid())):
+    # Whoever can write the file can send the halt elsewhere. A user's own group, numbered as the user
+    # is, does not count: Ubuntu's umask lets it write to every file.
+    others = 0o002 if status.st_gid == status.st_uid else 0o022
+    if data and (status.st_mode & others or status.st_uid not in (0, os.getuid())):
         raise Unsure(f"{path} can be written by others")
     return [os.fsdecode(line.strip()) for line in data.split(b"\n")]
 

@@ -66,7 +66,7 @@ class Target:
     options: Options = field(compare=False)
     account: Account = field(compare=False)
     files: Once = field(compare=False)
-    doubt: str = field(compare=False, default="")
+    read_by_ssh: bool = field(compare=False, default=False)
 
     def get(self, keyword: str, default: str = "") -> str:
         return self.options.get(keyword, (default,))[0]
@@ -129,12 +129,13 @@ class Target:
         values = self.options.get(keyword, _DEFAULT_PATHS.get(keyword, ()))
         return tuple(self.account.expand(value) for value in values if value.lower() != "none")
 
-    def needs_ssh(self) -> str:
-        """The setting that only the system `ssh` can honour, if there is one."""
-        for keyword in self.options.keys() - _UNDERSTOOD:
-            if self.get(keyword).lower().split(",")[0] != _HARMLESS.get(keyword):
-                return self.doubt or keyword
-        return self.doubt or (self.via.needs_ssh() if self.via else "")
+    def needs_ssh(self) -> bool:
+        """Whether it, or a bastion before it, has a setting that only the system `ssh` can honour."""
+        foreign = any(
+            self.get(keyword).lower().split(",")[0] != _HARMLESS.get(keyword)
+            for keyword in self.options.keys() - _UNDERSTOOD
+        )
+        return foreign or self.read_by_ssh or bool(self.via and self.via.needs_ssh())
 
 
 def with_tokens_expanded(options: Options, alias: str, account: Account) -> Options:
