@@ -2,6 +2,8 @@ import subprocess
 
 import pytest
 
+from tests.fleet import require
+
 
 @pytest.fixture(autouse=True)
 def temp(tmp_path, monkeypatch):
@@ -38,9 +40,8 @@ class Disk:
 
 @pytest.fixture
 def disk(root):
+    require("sandbox")
     root.mkdir()
-    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", root], capture_output=True)
-    if mounted.returncode:
-        pytest.skip("mounting a tmpfs needs root")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", root], check=True)
     yield Disk(root)
     subprocess.run(["umount", "--lazy", root], check=True)

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from killswitch.journal import Journal, facts, places
@@ -297,7 +297,7 @@ def test_a_hung_disk_is_asked_once_and_used_again_when_it_answers(root, monkeypa
 ACTS = st.tuples(st.sampled_from(["add", "release", "put", "delete"]), st.sampled_from("abc"), st.booleans())
 
 
-@settings(derandomize=True, max_examples=15, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=15)
 @given(acts=st.lists(ACTS, min_size=4, max_size=12))
 def test_a_disk_that_comes_and_goes_changes_no_answer(disk, tmp_path_factory, acts):
     name = tmp_path_factory.mktemp("inventory").name
