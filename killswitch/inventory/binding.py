@@ -1,4 +1,4 @@
-"""The sections' annotations as pydantic types, which validate nodes and describe themselves as JSON Schema."""
+"""The sections' annotations as pydantic types, which validate nodes and yield the JSON Schema."""
 
 import copy
 import dataclasses

@@ -58,7 +58,7 @@ class Copies:
             _write(self._cache, self._seal(data, body) + body)
 
     def _seal(self, data: bytes, body: bytes) -> bytes:
-        """Covers all that validation reads (`local` and `~` included), and the body, which a crash can tear."""
+        """Covers all that validation reads, `local` and `~` included, and the body: a crash can tear it."""
         here = (os.uname().nodename, os.path.expanduser("~"), sys.version)
         parts = (data, body, self._path, _code(), *map(os.fsencode, here))
         return _FORMAT + hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()

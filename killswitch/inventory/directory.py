@@ -147,7 +147,8 @@ def _unaddressed(names: list[str], entry: Node) -> str:
     if isinstance(given, Text):
         with contextlib.suppress(ValueError):  # A bad range is the key's own fault, and reported there.
             if (found := len(ranges.expand(given))) != len(names):
-                return f"the name gives {count(len(names), 'server')} and `address` gives {found}; use equal ranges"
+                cause = f"the name gives {count(len(names), 'server')} and `address` gives {found}"
+                return f"{cause}; give both a range of the same length"
     elif given is None and not is_address(names[-1]):
         with contextlib.suppress(ValueError):
             if isinstance(local := child(entry, "local"), Text) and boolean(local):

@@ -41,4 +41,5 @@ def _nothing_found() -> str:
     for place in PLACES:
         if os.path.exists(os.path.expanduser(near := place.replace(".yaml", ".yml"))):
             return f"no inventory was found; rename {near} to end in .yaml, or name it with -i"
-    return f"no inventory can be read at {', '.join(PLACES)}; name one with -i or {VARIABLE}, or run `killswitch init`"
+    remedy = f"name one with -i or {VARIABLE}, or write one with `killswitch init`"
+    return f"no inventory was found at {', '.join(PLACES)}; {remedy}"

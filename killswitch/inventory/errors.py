@@ -25,8 +25,10 @@ class Problem:
 
 def in_order(problems: Iterable[Problem]) -> tuple[Problem, ...]:
     """In the order of the file, and once each even if an alias repeats their line."""
-    distinct = {(one.line, one.key.rpartition(".")[2], one.message): one for one in reversed(list(problems))}
-    return tuple(sorted(reversed(distinct.values()), key=lambda problem: problem.line))
+    distinct: dict[tuple[int, str, str], Problem] = {}
+    for one in problems:
+        distinct.setdefault((one.line, one.key.rpartition(".")[2], one.message), one)
+    return tuple(sorted(distinct.values(), key=lambda problem: problem.line))
 
 
 class InventoryError(Exception):

@@ -131,9 +131,9 @@ def _server_path(text: str) -> str:
 
 
 def _user(text: str) -> str:
-    if text.startswith("-") or not re.fullmatch(r"[\w.@\\+-]+\$?", text):
+    if text.startswith("-") or not re.fullmatch(r"[\w.@\\+-]+\$?", text, re.ASCII):
         raise ValueError(
-            f"{quoted(text)} is not a user name; use letters, digits and . _ - @, with no - first"
+            f"{quoted(text)} is not a user name; use ASCII letters, digits and . _ - @, with no - first"
         )
     return text
 

@@ -29,6 +29,8 @@ _REMEDIES = (
     (r"^[ ]*\t", "a tab indents this line, which YAML forbids; use spaces"),
     (_CURLY.pattern, _RETYPE_QUOTES),
     (_INVISIBLE.pattern, "the line holds a non-breaking or invisible space; retype it"),
+    (r"^```", "this is a Markdown fence; remove it, and the one at the end"),
+    (r"^ *\w+:[^\s:]+$", "the colon has no space after it; add one"),
     (r"^(<{7}|={7}|>{7})", "this is a merge conflict's marker; finish the merge"),
 )
 
@@ -50,7 +52,13 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> Refused:
     marks = [min(mark.line, len(lines) - 1) for mark in (error.problem_mark, error.context_mark) if mark] or [
         0
     ]
-    for at in marks:
+    if "nesting" in str(error.problem):  # libyaml looks ahead, and can reach its own limit first.
+        return Refused(marks[0] + 1, limits.TOO_DEEP)
+    # A key that lacks its colon and space is only noticed on the next line that has them.
+    above = [at for at in range(marks[0]) if lines[at].strip() and not lines[at].lstrip().startswith("#")][
+        -1:
+    ]
+    for at in marks + above:
         for symptom, message in _REMEDIES:
             if re.search(symptom, lines[at]):
                 return Refused(at + 1, message)
@@ -84,7 +92,7 @@ class _Builder:
     def node(self, event: Any, depth: int, key: str = "") -> Node:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
-            return self.alias(event.anchor, line, depth)
+            return self.alias(str(event.anchor), line, depth)
         if event.tag not in _HARMLESS_TAGS:
             self.faults.append(
                 (line, f"the tag {quoted(event.tag)} means nothing here; remove it, or add quotes")

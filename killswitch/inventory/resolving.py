@@ -28,7 +28,7 @@ def resolve(written: Inventory, tree: Node, reading: Reading) -> Inventory:
     )
     return replace(
         written,
-        confirmation=written.confirmation or " ".join(["SHUTDOWN", *written.name.upper().split()]),
+        confirmation=written.confirmation or _phrase(written.name),
         servers={server.name: server for server in servers},
         groups={group: tuple(members) for group, members in directory.groups.items()},
         daemons={
@@ -42,6 +42,11 @@ def resolve(written: Inventory, tree: Node, reading: Reading) -> Inventory:
         registries_declared=bool(written.registries)
         or (isinstance(registries, Text) and not registries.null),
     )
+
+
+def _phrase(name: str) -> str:
+    typeable = "".join(character if character.isprintable() else " " for character in name)
+    return " ".join(["SHUTDOWN", *typeable.upper().split()])
 
 
 def _entry(tree: Node, section: str, name: str) -> Node | None:

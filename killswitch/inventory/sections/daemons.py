@@ -21,10 +21,8 @@ def _asset(text: str) -> str:
         or any(mark in text for mark in "\u2010\u2011\u2013\u2014\u2212")
     ):
         raise ValueError(f"{quoted(text)} is not an asset name; retype it with a plain hyphen, as in BTC-USD")
-    if text.strip().lower() == "all" and text.strip() != "ALL":
-        raise ValueError(
-            "'all' would be one ticker; leave `assets` out for every asset, or write the ticker ALL"
-        )
+    if text.lower() in ("all", "any", "none") and not text.isupper():
+        raise ValueError(f"{quoted(text)} would be a ticker; leave `assets` out for every asset")
     return text.strip()
 
 

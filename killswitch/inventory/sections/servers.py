@@ -29,8 +29,8 @@ _HOP = rf"(?:ssh://)?(?:\w[\w.@+-]*@)?(?:{_HOST}|\[{_IPV6}\])(?::([0-9]{{1,5}}))
 
 
 def is_address(text: str) -> bool:
-    """Whether it is a host name, an IP address or an alias: nothing that ssh or a ProxyCommand could misread."""
-    return bool(re.fullmatch(f"{_HOST}|{_IPV6}", text))
+    """Whether it is a host name, an IP address or an alias, which no ssh or ProxyCommand can misread."""
+    return bool(re.fullmatch(f"{_HOST}|{_IPV6}", text, re.ASCII))
 
 
 def _address(text: str) -> str:

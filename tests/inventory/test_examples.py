@@ -1,0 +1,56 @@
+"""The examples, the manual's inventories and the editors' schema."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from killswitch.inventory import load, schema
+
+ROOT = Path(__file__).parents[2]
+SCHEMA = (ROOT / "inventory/killswitch.schema.json").read_text()
+EDITOR = jsonschema.Draft7Validator(json.loads(SCHEMA))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("inventory/*.yaml")), ids=lambda path: path.name)
+def test_an_example_satisfies_the_loader_and_the_editor(path):
+    inventory = load(path)
+    assert (bool(inventory.daemons), inventory.registries_declared, inventory.warnings) == (True, True, ())
+    EDITOR.validate(yaml.safe_load(path.read_text()))
+
+
+def test_the_schema_file_is_current():
+    remedy = "python -m killswitch.inventory.schema > inventory/killswitch.schema.json"
+    assert json.loads(schema.render()) == json.loads(SCHEMA), remedy
+    EDITOR.check_schema(EDITOR.schema)
+
+
+@pytest.mark.parametrize(
+    "daemon",
+    ["role: agent", "role: boss, pm2: x", "role: agent, pm2: x, docker: y", "role: agent, pm2: x, grace: 5"],
+)
+def test_the_editor_marks_a_bad_daemon(daemon):
+    template = "{name: x, servers: {a: }, daemons: {d: {servers: a, %s}}}"
+    assert EDITOR.is_valid(yaml.safe_load(template % "role: agent, pm2: x"))
+    assert not EDITOR.is_valid(yaml.safe_load(template % daemon))
+
+
+def test_the_manuals_inventory_loads(files):
+    first = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/inventory.md").read_text(), re.DOTALL)
+    assert files.load(first[1]).warnings == ()
+
+
+def test_the_manual_names_every_key_that_it_covers():
+    def keys(node):
+        if isinstance(node, dict):
+            yield from node.get("properties", ())
+        for inner in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+            yield from keys(inner)
+
+    top = EDITOR.schema["properties"]
+    covered = [top[key] for key in ("timing", "servers", "daemons", "registries", "env_files")]
+    manual = (ROOT / "docs/inventory.md").read_text()
+    assert [key for key in {*top, *keys(covered)} if f"`{key}`" not in manual] == []
