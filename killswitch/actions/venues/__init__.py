@@ -9,7 +9,7 @@ from typing import Any
 
 from killswitch.actions.venues.account import Account
 from killswitch.actions.venues.worker import Worker, WorkerEnded, WorkerLost
-from killswitch.inventory import Inventory, MissingSecret
+from killswitch.inventory import Inventory, MissingSecret, Secret
 from killswitch.inventory.sections.venues import Venue
 from killswitch.model import Halt, Kind, Level, Status, Step
 from killswitch.text import printable
@@ -121,12 +121,12 @@ def _problem(account: Account | str) -> str:
 def _account(venue: Venue, inventory: Inventory) -> Account | str:
     """The venue with its keys read, or what is missing."""
     lacks = [] if importlib.util.find_spec("ccxt") else [_NO_CCXT]
-    credentials: dict[str, str] = {}
-    for key, secret in (("apiKey", venue.api_key), ("secret", venue.secret), ("password", venue.password)):
-        try:
-            credentials |= {key: secret.reveal().strip()} if secret else {}
-        except MissingSecret as error:
-            lacks.append(str(error))
+    keys = {"apiKey": venue.api_key, "secret": venue.secret, "password": venue.password}
+    secrets = {key: secret for key, secret in keys.items() if secret}
+    try:  # All at once, so that one message names every missing variable.
+        Secret("".join(f"${{{name}}}" for secret in secrets.values() for name in secret.names)).reveal()
+    except MissingSecret as error:
+        lacks.append(str(error))
     if lacks:
         return printable("; ".join(lacks))
     return Account(
@@ -135,7 +135,7 @@ def _account(venue: Venue, inventory: Inventory) -> Account | str:
         keep_protective=venue.orders == "keep-protective",
         timeout=venue.timeout or inventory.timing.deadline,
         settle=inventory.timing.settle,
-        credentials=credentials,
+        credentials={key: secret.reveal().strip() for key, secret in secrets.items()},
         sandbox=venue.sandbox,
         symbols=list(venue.symbols),
         options=venue.options,

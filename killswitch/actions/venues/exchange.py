@@ -59,10 +59,11 @@ class Exchange(Client):
         if self.has_markets(since):
             return
         async with self._loading:  # ccxt shares one load, and a caller that gives up cancels it for all.
-            if not self.has_markets(since):
-                found = await self.call(self.api.load_markets, self.has_markets())
-                self.markets = {symbol: _market(raw) for symbol, raw in found.items()}
-                self._loaded_at = time.monotonic()
+            if self.has_markets(since):
+                return
+            found = await self.call(self.api.load_markets, self.has_markets())
+            self.markets = {symbol: _market(raw) for symbol, raw in found.items()}
+            self._loaded_at = time.monotonic()
 
     def has_markets(self, since: float = float("-inf")) -> bool:
         """Whether it has such a list now."""
