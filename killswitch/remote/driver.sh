@@ -272,6 +272,6 @@ ks_count_protected() {
 ks_check_protected() {
     for ks_next in $ks_alive; do
         ks_load "$ks_next"
-        [ -n "$pids$ks_blind" ] || ks_emit lost "$id"
+        [ -n "$pids$ks_blind" ] || ks_emit lost "$name"
     done
 }

@@ -1,7 +1,7 @@
 """A server's state folder, as its survey events describe it. Nothing in it is taken on trust."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from killswitch.model import Halt, Level
@@ -54,6 +54,8 @@ class Folder:
     released: set[str] = field(default_factory=set)
     notes: dict[str, Note] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
+    whole: bool = False
+    """The server listed all of it. Without that, a halt or a note may be missing here."""
 
     def add_note(self, note: Note) -> None:
         """Take in a note, or a part of one."""
@@ -61,9 +63,10 @@ class Folder:
         self.notes[note.file_name] = known.merged(note) if known else note
 
 
-def read(events: Iterable[Event], inventory_name: str) -> Folder:
+def read(events: Sequence[Event], inventory_name: str) -> Folder:
     """The folder that these events describe."""
-    folder, halts = Folder(), {}
+    names = {event.name for event in events}
+    folder, halts = Folder(whole="listed" in names and "unreadable" not in names), {}
     for event in events:
         name = event.padded(1)[0]
         if event.name == "released":

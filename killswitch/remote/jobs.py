@@ -109,6 +109,7 @@ def survey_job(site: Site, targets: Sequence[Target], gated: Collection[str], as
     lines = [
         f"ks_survey_records {' '.join(map(quote, ask))}",
         "ks_survey_notes",
+        "ks_emit listed",
         *(f"{_locate(site, targets)}\nks_lanes ks_survey_lane {_lanes(stage)}" for stage in stages),
         *(f"ks_survey_lock {n}" for n in _env_files(numbered)),
     ]

@@ -119,7 +119,7 @@ ks_approach() {
     fi
     ks_is_root || return 0
     for ks_linker in $ks_linkers; do
-        [ "$ks_linker" != 0 ] && [ "$ks_linker" != "$ks_file_uid" ] || continue
+        ! ks_in "$ks_linker" "0 $ks_file_uid" || continue
         ks_trouble "$1 is a link of uid $ks_linker to another user's file; if that is right, list $ks_real itself"
         return 1
     done

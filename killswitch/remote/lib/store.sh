@@ -41,8 +41,9 @@ ks_append() {
 
 ks_make_folders() {
     umask 022
-    [ -d "$ks_dir/history" ] && [ -d "$ks_dir/halts" ] && [ -d "$ks_dir/undo" ] && [ -d "$ks_dir/released" ] ||
-        mkdir -p -- "$ks_dir/halts" "$ks_dir/undo" "$ks_dir/released" "$ks_dir/history" 2>/dev/null
+    set -- "$ks_dir/halts" "$ks_dir/undo" "$ks_dir/released" "$ks_dir/history"
+    [ -d "$1" ] && [ -d "$2" ] && [ -d "$3" ] && [ -d "$4" ] && return
+    mkdir -p -- "$@" 2>/dev/null
 }
 
 ks_is_released() { [ -e "$ks_dir/released/$1.json" ]; }

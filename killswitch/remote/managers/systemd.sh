@@ -118,7 +118,7 @@ systemd_read_hold() {
     set -f
     for systemd_path in $ks_value; do
         case $held:$systemd_path in
-            *"/$systemd_drop_in") [ ! -s "$systemd_path" ] && [ -r "$systemd_path" ] || ks_set held 1 ;;
+            *"/$systemd_drop_in") if [ -s "$systemd_path" ] || [ ! -r "$systemd_path" ]; then ks_set held 1; fi ;;
             1:*) ! grep -Eq '^[[:space:]]*Condition[A-Za-z]*[[:space:]]*=[[:space:]]*$' "$systemd_path" || ks_set held 0 ;;
         esac
     done

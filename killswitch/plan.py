@@ -1,0 +1,192 @@
+"""What a halt will do, worked out from the inventory alone. Pure, and what `--dry-run` prints."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from killswitch.assets import normalise, overlap
+from killswitch.inventory import Daemon, EnvFile, Inventory, Server
+from killswitch.model import Halt, Kind, Level, Role, Status, Step, UsageError
+
+RECORD = "halt record"
+"""The name of every server's record step."""
+
+_STOPPED_FROM = {Role.TRADING: Level.TRADING, Role.AGENT: Level.AGENTS, Role.SERVICE: Level.ALL}
+_NO_REGISTRIES = "the inventory has no `registries`, so no token was revoked; add them, or `registries: none`"
+
+Placed = TypeVar("Placed", Daemon, EnvFile)
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """The part of an inventory that a command applies to, by name and in the inventory's order."""
+
+    servers: tuple[str, ...]
+    registries: tuple[str, ...]
+    venues: tuple[str, ...]
+    hooks: tuple[str, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All of it, as `--only` would name it."""
+        return (*self.servers, *self.registries, *self.venues, *self.hooks)
+
+
+@dataclass(frozen=True, slots=True)
+class ServerPlan:
+    """One server's script."""
+
+    server: Server
+    daemons: tuple[Daemon, ...]
+    env_files: tuple[EnvFile, ...]
+    gated: frozenset[str]
+    """The daemons to leave running if their gate gives evidence."""
+
+    def steps(self) -> Iterator[Step]:
+        """The record, the daemons and the env files, in that order."""
+        name = self.server.name
+        yield Step(Kind.RECORD, RECORD, name, Status.PLANNED)
+        for daemon in self.daemons:
+            detail = "left running if its gate reads the record" if daemon.name in self.gated else ""
+            yield Step(Kind.DAEMON, daemon.name, name, Status.PLANNED, detail=detail)
+        yield from (Step(Kind.ENV_FILE, file.path, name, Status.PLANNED) for file in self.env_files)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Everything that one halt does."""
+
+    servers: tuple[ServerPlan, ...]
+    actions: tuple[Step, ...]
+    """The controller's own steps: hooks, venues and registries."""
+    faults: tuple[Step, ...]
+    """Steps that the inventory alone shows to fail. The rest of the halt goes ahead."""
+    left_running: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def steps(self) -> tuple[Step, ...]:
+        """Every step, none of them done."""
+        return (*(step for server in self.servers for step in server.steps()), *self.actions, *self.faults)
+
+
+def select(inventory: Inventory, only: Sequence[str]) -> Scope:
+    """What `--only` names, or with no names the whole inventory."""
+    if not only:
+        return Scope(*(tuple(section) for section in _sections(inventory)))
+    groups = {**inventory.groups, "all": tuple(inventory.servers)}
+    known = dict.fromkeys(name for section in (*_sections(inventory), groups) for name in section)
+    for name in only:
+        if name not in known:
+            near = _nearest(name, known)
+            remedy = f"did you mean {near!r}?" if near else "`killswitch check` lists them"
+            raise UsageError(f"--only {name!r} is no server, group, registry, venue or hook; {remedy}")
+    return _scope(inventory, [server for name in only for server in groups.get(name, (name,))], only)
+
+
+def scope_of(inventory: Inventory, halt: Halt) -> Scope:
+    """What a halt covers today. One made without `--only` also covers what was added since."""
+    return _scope(inventory, halt.servers, halt.only) if halt.only else select(inventory, ())
+
+
+def stops(halt: Halt, daemon: Daemon) -> bool:
+    """Whether the halt's level and assets call for this daemon to stop."""
+    if daemon.role is Role.PROTECTED:
+        return False
+    if halt.level is not Level.ASSET:
+        return halt.level >= _STOPPED_FROM[daemon.role]
+    return daemon.role is Role.TRADING and (daemon.assets is None or _meets(halt.assets, daemon.assets))
+
+
+def make(inventory: Inventory, halt: Halt) -> Plan:
+    """The steps of every level that the halt includes, whatever is already active."""
+    scope = scope_of(inventory, halt)
+    daemons = by_server([daemon for daemon in inventory.daemons.values() if stops(halt, daemon)])
+    env_files = by_server(inventory.env_files if halt.level is Level.ALL else ())
+    servers = tuple(
+        _server_plan(inventory.servers[name], halt, daemons.get(name, []), env_files.get(name, []))
+        for name in scope.servers
+    )
+    faults, warnings = _unknown_assets(inventory, halt)
+    if halt.level is Level.ALL and not inventory.registries_declared:
+        faults.append(Step(Kind.REGISTRY, "registries", None, Status.FAILED, detail=_NO_REGISTRIES))
+    actions = tuple(_actions(inventory, halt, scope))
+    skipped = [step.name for step in _actions(inventory, halt, select(inventory, ())) if step not in actions]
+    warnings += [f"--only leaves out {', '.join(skipped)}"] if skipped else []
+    return Plan(servers, actions, tuple(faults), _left_running(inventory, halt, scope), tuple(warnings))
+
+
+def by_server(things: Iterable[Placed]) -> dict[str, list[Placed]]:
+    """Daemons or env files under the name of each server that has them."""
+    placed: dict[str, list[Placed]] = {}
+    for thing in things:
+        for server in thing.servers:
+            placed.setdefault(server, []).append(thing)
+    return placed
+
+
+def _sections(inventory: Inventory) -> tuple[Iterable[str], ...]:
+    return (inventory.servers, inventory.registries, inventory.venues, inventory.hooks)
+
+
+def _scope(inventory: Inventory, servers: Iterable[str], others: Iterable[str]) -> Scope:
+    chosen = (set(servers), *[set(others)] * 3)
+    sections = zip(_sections(inventory), chosen, strict=True)
+    return Scope(*(tuple(name for name in section if name in names) for section, names in sections))
+
+
+def _server_plan(server: Server, halt: Halt, daemons: list[Daemon], env_files: list[EnvFile]) -> ServerPlan:
+    gated = frozenset(daemon.name for daemon in daemons if daemon.gated and halt.level is Level.ASSET)
+    return ServerPlan(server, tuple(daemons), tuple({file.path: file for file in env_files}.values()), gated)
+
+
+def _actions(inventory: Inventory, halt: Halt, scope: Scope) -> Iterator[Step]:
+    for name in scope.hooks:
+        if inventory.hooks[name].level <= halt.level:
+            yield Step(Kind.HOOK, name, None, Status.PLANNED)
+    for name in scope.venues:
+        yield Step(Kind.VENUE, name, None, Status.PLANNED)
+    for name in scope.registries:
+        if inventory.registries[name].level <= halt.level:
+            yield Step(Kind.REGISTRY, name, inventory.registries[name].server, Status.PLANNED)
+
+
+def _traders(inventory: Inventory) -> list[Daemon]:
+    return [daemon for daemon in inventory.daemons.values() if daemon.role is Role.TRADING]
+
+
+def _left_running(inventory: Inventory, halt: Halt, scope: Scope) -> tuple[str, ...]:
+    servers = set(scope.servers)
+    return tuple(
+        d.name for d in _traders(inventory) if not stops(halt, d) and servers.intersection(d.servers)
+    )
+
+
+def _unknown_assets(inventory: Inventory, halt: Halt) -> tuple[list[Step], list[str]]:
+    """A misspelt asset stops nothing, and must not look like a halt that worked."""
+    traders = _traders(inventory)
+    known = [asset for daemon in traders for asset in daemon.assets or ()]
+    known += [symbol for venue in inventory.venues.values() for symbol in venue.symbols]
+    open_venue = any(not venue.symbols for venue in inventory.venues.values())
+    catch_all = any(daemon.assets is None for daemon in traders) or (open_venue and not known)
+    faults, warnings = [], []
+    for asset in (asset for asset in halt.assets if not _meets([asset], known)):
+        near = _nearest(asset, known, cutoff=0.6 if catch_all else 0.0)
+        hint = f"did you mean {near}?" if near else "list it under a trading daemon's `assets`"
+        if not catch_all:
+            detail = f"nothing in the inventory trades {asset}, so only gates will refuse it; {hint}"
+            faults.append(Step(Kind.RECORD, asset, None, Status.FAILED, detail=detail))
+        elif near:
+            warnings.append(f"no daemon lists {asset}; {hint}")
+    return faults, warnings
+
+
+def _meets(halted: Iterable[str], traded: Sequence[str]) -> bool:
+    return any(overlap(one, other) for one in halted for other in traded)
+
+
+def _nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    import difflib
+
+    spellings = {normalise(name): name for name in known}
+    close = difflib.get_close_matches(normalise(word), spellings, n=1, cutoff=cutoff)
+    return spellings[close[0]] if close else None

@@ -1,0 +1,193 @@
+"""Runs a halt's plan: every server at once, and the controller's own steps around them."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from killswitch.journal import Journal
+from killswitch.model import Halt, Kind, Role, Status, Step
+from killswitch.plan import Plan, ServerPlan
+from killswitch.remote import records
+from killswitch.remote.folder import Folder
+from killswitch.switch.board import Board
+from killswitch.switch.context import Context, contained
+from killswitch.switch.stopping import Order, stop_server
+
+if TYPE_CHECKING:
+    from killswitch.actions.venues import Venues
+
+_INTERRUPTED = "interrupted before it reported; a server that has the script finishes by itself"
+_QUIET = 1.0
+"""When no further server has signalled for this long, the rest are taken to be out of reach."""
+_LAST_CHANCE = 1.0
+_RETRY_PAUSE = 1.0
+
+
+class Halting:
+    """One halt, from its first signal to its last verdict."""
+
+    def __init__(
+        self,
+        context: Context,
+        halt: Halt,
+        plan: Plan,
+        board: Board,
+        venues: "Venues | None",
+        ask: Sequence[str],
+    ) -> None:
+        self._context, self._halt, self._plan, self._board, self._venues = context, halt, plan, board, venues
+        self._order = Order(halt, records.encode(halt), ask)
+        self.folders: dict[str, Folder] = {}
+        self.signalled = asyncio.Event()
+        """Set once the signals are out, so that slow imports cannot delay them."""
+        self._released = False
+        self._tokens_due = asyncio.Event()
+        self._unsignalled = {server.server.name for server in plan.servers}
+        self._last_signal = 0.0
+        self._revoking: list[asyncio.Future[None]] = []
+
+    async def run(self, wait: bool) -> None:
+        """Leave a verdict on the board for every step. With `wait`, retry until all are verified."""
+        self._board.expect(self._plan.steps())
+        try:
+            if not await self._context.unless_interrupted(self._rounds(wait)) and self._revoking:
+                # The servers go on without us, but tokens are revoked only on our word.
+                self._tokens_due.set()
+                await asyncio.wait(self._revoking, timeout=_LAST_CHANCE)
+        finally:
+            for revoking in self._revoking:
+                revoking.cancel()
+            self._board.close(_INTERRUPTED)
+
+    async def _rounds(self, wait: bool) -> None:
+        servers, actions = self._plan.servers, self._plan.actions
+        await self._round(servers, actions)
+        while wait and (servers or actions):
+            servers = tuple(s for s in self._plan.servers if not all(self._is_ok(step) for step in s.steps()))
+            # A bot that was still up may have placed orders since a venue was read.
+            actions = tuple(
+                a for a in self._plan.actions if not self._is_ok(a) or (servers and a.kind is Kind.VENUE)
+            )
+            if servers or actions:
+                await asyncio.sleep(_RETRY_PAUSE)
+                released = await self._context.ask_journal(Journal.released, set())
+                if self._released or self._halt.id in released:
+                    self._context.warn("stopped retrying, because a resume has released this halt")
+                    return
+                await self._round(servers, actions)
+
+    async def _round(self, servers: Sequence[ServerPlan], actions: Sequence[Step]) -> None:
+        hooks = [step for step in actions if step.kind is Kind.HOOK]
+        before = [step for step in hooks if self._context.inventory.hooks[step.name].when == "before"]
+        traders: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
+        self._tokens_due.clear()
+        self._last_signal = asyncio.get_running_loop().time()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._watch_signals())
+            for step in (step for step in actions if step.kind is Kind.VENUE):
+                group.create_task(self._act(step, functools.partial(self._cancel, step.name, traders)))
+            await asyncio.gather(*map(self._hook, before))
+            self._revoking = [
+                asyncio.ensure_future(self._act(step, functools.partial(self._revoke, step.name)))
+                for step in actions
+                if step.kind is Kind.REGISTRY
+            ]
+            await self._stop_servers(servers, traders)
+            await asyncio.gather(*(self._hook(step) for step in hooks if step not in before))
+            await asyncio.shield(asyncio.gather(*self._revoking))
+
+    async def _stop_servers(
+        self, servers: Sequence[ServerPlan], traders: "asyncio.Future[list[str]]"
+    ) -> None:
+        grace = max((daemon.grace for server in servers for daemon in server.daemons), default=0.0)
+        timer = asyncio.get_running_loop().call_later(grace, self._tokens_due.set)
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [(server, group.create_task(self._stop_server(server))) for server in servers]
+                for server, task in tasks:
+                    if any(daemon.role is Role.TRADING for daemon in server.daemons):
+                        await task
+                traders.set_result(self._traders_at_large())
+        finally:
+            timer.cancel()
+        self._tokens_due.set()
+        self.signalled.set()
+
+    async def _stop_server(self, plan: ServerPlan) -> None:
+        name = plan.server.name
+        stopped = await stop_server(self._context, self._order, plan, self._board, lambda: self._heard(name))
+        self._heard(name)
+        self._released |= stopped.released
+        if stopped.folder:
+            self.folders[name] = stopped.folder
+        if stopped.at_large and plan.server.fence:
+            await self._fence(plan)
+
+    async def _fence(self, plan: ServerPlan) -> None:
+        from killswitch.actions.fence import fence
+
+        step = Step(Kind.HOOK, "fence", plan.server.name, Status.PLANNED)
+        self._board.expect([step])
+        await self._act(step, lambda: fence(plan.server, self._context.inventory, self._halt))
+        fenced = self._board.get(step)
+        if not fenced.ok:
+            # The daemons' own steps carry the failure, and a later try may verify those.
+            self._board.put(replace(fenced, excused=True))
+            return
+        for unverified in (now for now in map(self._board.get, plan.steps()) if not now.ok):
+            detail = f"fenced: {unverified.detail}"
+            if unverified.kind is Kind.DAEMON:
+                self._board.put(replace(unverified, status=Status.DONE, held=False, detail=detail, elapsed=0))
+            else:
+                self._board.put(replace(unverified, excused=True, detail=detail))
+
+    def _heard(self, server: str) -> None:
+        if server in self._unsignalled:
+            self._unsignalled.remove(server)
+            self._last_signal = asyncio.get_running_loop().time()
+        if not self._unsignalled:
+            self.signalled.set()
+
+    async def _watch_signals(self) -> None:
+        clock = asyncio.get_running_loop().time
+        while not self.signalled.is_set() and clock() < self._last_signal + _QUIET:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(self._last_signal + _QUIET):
+                    await self.signalled.wait()
+        self.signalled.set()
+
+    def _traders_at_large(self) -> list[str]:
+        daemons = self._context.inventory.daemons
+        doubtful = (step for step in self._board.steps if step.kind is Kind.DAEMON and not self._is_ok(step))
+        return list(dict.fromkeys(step.name for step in doubtful if daemons[step.name].role is Role.TRADING))
+
+    def _is_ok(self, step: Step) -> bool:
+        now = self._board.get(step)
+        return now.ok and now.status is not Status.PLANNED
+
+    async def _act(self, step: Step, work: Callable[[], Awaitable[Step]]) -> None:
+        self._board.put(await contained(step, work))
+
+    async def _hook(self, step: Step) -> None:
+        from killswitch.actions import hooks
+
+        inventory = self._context.inventory
+        await self._act(step, lambda: hooks.run(inventory.hooks[step.name], inventory, self._halt))
+
+    async def _cancel(self, name: str, traders: "asyncio.Future[list[str]]") -> Step:
+        assert self._venues is not None
+        return await self._venues.cancel(
+            self._context.inventory.venues[name], self._halt, self.signalled, traders
+        )
+
+    async def _revoke(self, name: str) -> Step:
+        from killswitch.actions import registries
+
+        context = self._context
+        registry = context.inventory.registries[name]
+        return await registries.revoke(
+            registry, context.inventory, self._halt, context.fleet, self._tokens_due
+        )

@@ -1,0 +1,78 @@
+"""One timeline of halts and resumes, from what the servers kept, whoever ran them."""
+
+import asyncio
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from killswitch.model import Kind, Status, Step, UsageError
+from killswitch.plan import RECORD
+from killswitch.remote import Event, jobs, records
+from killswitch.remote.events import decode
+from killswitch.switch.context import Context
+from killswitch.switch.requests import timestamp
+from killswitch.switch.verdicts import excuse
+from killswitch.text import printable
+
+Entry = dict[str, Any]
+
+_ORDER = {"halt": 0, "stop": 1, "resume": 2, "undo": 3}
+
+
+async def history(context: Context, halt_id: str | None) -> tuple[list[Entry], list[Step]]:
+    """The entries, oldest first, and a step for each server whose part is missing."""
+    if halt_id and not records.HALT_ID.fullmatch(halt_id):
+        raise UsageError(f"{halt_id!r} is not a halt's id; `killswitch log` lists them")
+    servers = list(context.inventory.servers.values())
+    asked = (context.fleet.run(s, jobs.history_job(context.site(s), halt_id or "")) for s in servers)
+    entries, problems = [], []
+    for server, outcome in zip(servers, await asyncio.gather(*asked), strict=True):
+        for at, one, event, detail in _entries(outcome.events, context.inventory.name):
+            texts = {"at": at, "server": server.name, "halt_id": one, "event": event, "detail": detail}
+            entries.append({key: printable(text) for key, text in texts.items()})
+        unreadable = any(event.name == "unreadable" for event in outcome.events)
+        if trouble := outcome.error or (f"cannot read {server.dir}; set sudo: true" if unreadable else ""):
+            problems.append(
+                excuse(Step(Kind.RECORD, RECORD, server.name, Status.UNKNOWN, detail=trouble), server)
+            )
+    return sorted(entries, key=lambda entry: (entry["at"], _ORDER[entry["event"]])), problems
+
+
+def _entries(events: Sequence[Event], inventory_name: str) -> Iterator[tuple[str, str, str, str]]:
+    files = [(event.name, event.padded(1)[0], event.fields[1:]) for event in events]
+    halts = [records.decode(name, "".join(lines)) for kind, name, lines in files if kind == "record"]
+    foreign = {halt.id for halt in halts if halt and halt.inventory not in ("", inventory_name)}
+    for halt in (halt for halt in halts if halt and halt.id not in foreign):
+        what = " ".join([halt.level.title, *halt.assets])
+        yield halt.started_at, halt.id, "halt", _signed(what, halt.actor, halt.reason)
+    for kind, name, lines in files:
+        halt_id = name.rpartition(".")[0]
+        if kind == "release" and halt_id not in foreign:
+            yield _release(halt_id, "".join(lines))
+        elif kind == "log" and halt_id not in foreign:
+            yield from _verdicts(halt_id, lines)
+
+
+def _release(halt_id: str, text: str) -> tuple[str, str, str, str]:
+    try:
+        release = json.loads(text)
+        return str(release["at"]), halt_id, "resume", _signed("released", release["actor"], release["reason"])
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return "", halt_id, "resume", "released; the note of who and when is lost"
+
+
+def _verdicts(halt_id: str, lines: Sequence[str]) -> Iterator[tuple[str, str, str, str]]:
+    for fields in map(decode, lines):
+        if len(fields) >= 6 and fields[1].isascii() and fields[1].isdigit() and len(fields[1]) <= 10:
+            _, when, action, name, status, detail = fields[:6]
+            event = "undo" if action == "resume" else "stop"
+            yield (
+                timestamp(int(when)),
+                halt_id,
+                event,
+                f"{name}: {status}" + (f" ({detail})" if detail else ""),
+            )
+
+
+def _signed(what: str, actor: object, reason: object) -> str:
+    return f"{what} by {actor or 'someone'}" + (f": {reason}" if reason else "")

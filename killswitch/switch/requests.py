@@ -1,0 +1,79 @@
+"""Turns what a caller asked for into a Halt, or says why it makes no sense."""
+
+import getpass
+import os
+import time
+from collections.abc import Iterable
+
+from killswitch import plan
+from killswitch.assets import normalise
+from killswitch.inventory import Inventory
+from killswitch.model import Halt, Level, UsageError
+from killswitch.remote.records import HALT_ID
+
+_LONGEST_TEXT = 2000
+"""Gates read the record, so a long reason is cut. It is no cause to refuse a halt."""
+
+
+def new_id() -> str:
+    """An id that sorts by time, and that two controllers will not both pick."""
+    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def timestamp(when: float | None = None) -> str:
+    """A time, by default now, as results and records give it."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(when))
+
+
+def names(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Names without repeats. One string is one name, not its letters."""
+    return tuple(dict.fromkeys([given] if isinstance(given, str) else given or ()))
+
+
+def asset_names(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Assets without repeats. `BTC-USD,ETH-USD` is two: no gate would match it as one."""
+    parts = [part.strip() for name in names(given) for part in name.split(",")]
+    return tuple(dict.fromkeys(part for part in parts if normalise(part)))
+
+
+def signature(actor: str | None, reason: str) -> Halt:
+    """Who, why and when, on a Halt that has no level yet."""
+    return Halt(
+        new_id(),
+        Level.NONE,
+        "",
+        actor=(actor or _login())[:_LONGEST_TEXT],
+        reason=(reason or "")[:_LONGEST_TEXT],
+        started_at=timestamp(),
+    )
+
+
+def halt(
+    inventory: Inventory,
+    level: Level | int | str,
+    assets: str | Iterable[str] | None,
+    only: str | Iterable[str] | None,
+    signed: Halt,
+    halt_id: str | None = None,
+) -> Halt:
+    """The halt that was asked for."""
+    level, assets, only = Level.parse(level), asset_names(assets), names(only)
+    if level is Level.NONE:
+        raise UsageError("level 0 is no halt; use asset (1), trading (2), agents (3) or all (4)")
+    if level is Level.ASSET and not assets:
+        raise UsageError("an asset halt needs at least one asset, as in BTC-USD")
+    if level is not Level.ASSET and assets:
+        raise UsageError(f"a {level.title} covers every asset; leave the assets out, or halt at level 1")
+    if halt_id is not None and not HALT_ID.fullmatch(halt_id):
+        raise UsageError(f"{halt_id!r} cannot be a halt's id; use up to 64 letters, digits, - and _")
+    servers = plan.select(inventory, only).servers
+    who = (signed.actor, signed.reason, signed.started_at)
+    return Halt(halt_id or signed.id, level, inventory.name, servers, assets, only, *who)
+
+
+def _login() -> str:
+    try:
+        user = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # A container's uid may have no name.
+        user = str(os.getuid())
+    return f"{user}@{os.uname().nodename.partition('.')[0]}"

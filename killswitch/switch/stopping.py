@@ -1,0 +1,93 @@
+"""One server's part of a halt."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from killswitch.model import Halt, Kind, Status
+from killswitch.plan import ServerPlan
+from killswitch.remote import Event, folder, jobs
+from killswitch.remote.folder import Folder
+from killswitch.remote.targets import Target
+from killswitch.switch.board import Board
+from killswitch.switch.context import Context
+from killswitch.switch.kept import NoteKeeper
+from killswitch.switch.verdicts import Verdicts
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A halt as it is sent to each server."""
+
+    halt: Halt
+    record: str
+    ask: Sequence[str] = ()
+    """Ids of which the server should say whether it has released them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """What a server's run showed, beyond its steps."""
+
+    folder: Folder | None
+    """Its records, if it got as far as listing them."""
+    at_large: bool
+    """Some daemon there is running, or may be."""
+    released: bool
+    """It has released this halt, and did nothing."""
+
+
+async def stop_server(
+    context: Context, order: Order, plan: ServerPlan, board: Board, on_signalled: Callable[[], object] = tuple
+) -> Stopped:
+    """Run the halt's script there, and put a verdict for each of its steps on the board."""
+    server = plan.server
+    targets = [*(context.targets[daemon.name] for daemon in plan.daemons), *map(Target.of, plan.env_files)]
+    job = jobs.halt_job(context.site(server), order.halt, order.record, targets, plan.gated, order.ask)
+    listener = _Listener(context, order.halt, plan, targets, board, on_signalled)
+    outcome = await context.fleet.run(server, job, listener.take)
+    listener.verdicts.close(Status.UNKNOWN, outcome.error)
+    await asyncio.gather(*listener.saving)
+    unknown = any(
+        step.kind is Kind.DAEMON and board.get(step).status is Status.UNKNOWN
+        for step in listener.verdicts.steps.values()
+    )
+    seen = None if outcome.error else folder.read(outcome.events, context.inventory.name)
+    return Stopped(seen, unknown or bool(listener.verdicts.running), listener.released)
+
+
+class _Listener:
+    def __init__(
+        self,
+        context: Context,
+        halt: Halt,
+        plan: ServerPlan,
+        targets: Sequence[Target],
+        board: Board,
+        on_signalled: Callable[[], object],
+    ) -> None:
+        self._context, self._halt, self._plan, self._on_signalled = context, halt, plan, on_signalled
+        self._targets = {str(n): target for n, target in enumerate(targets)}
+        self._keeper = NoteKeeper(halt, plan.server.name)
+        self.verdicts = Verdicts(plan.server, list(plan.steps()), board)
+        self.saving: list[asyncio.Future[None]] = []
+        self.released = False
+
+    def take(self, event: Event) -> None:
+        first = event.padded(1)[0]
+        target = self._targets.get(first)
+        if event.name == "step":
+            self.verdicts.take(event)
+            self._on_signalled()
+        elif event.name == "spared" and target and target.name in self._plan.gated:
+            detail = f"left running: its gate refuses {', '.join(self._halt.assets)}"
+            self.verdicts.give(first, Status.DONE, detail, held=True, spared=True)
+        elif event.name == "unsaved" and target:
+            self._keeper.add(target, event.fields[1:])
+            saving = self._context.ask_journal(lambda journal: self._keeper.save(journal, target), None)
+            self.saving.append(asyncio.ensure_future(saving))
+        elif event.name == "lost":
+            self._context.warn(f"protected {first} on {self._plan.server.name} went down during the halt")
+        elif event.name == "refused":
+            self.released = True
+            self.verdicts.close(Status.FAILED, "a resume has already released this halt here; halt again")
