@@ -3,8 +3,8 @@
 import json
 import os
 from collections.abc import Iterator
+from io import BufferedReader
 from itertools import islice
-from typing import Any, BinaryIO
 
 from killswitch.gate import files
 
@@ -36,7 +36,7 @@ def holds(path: str, line: bytes, start: int) -> bool:
         return line in log
 
 
-def last(path: str, limit: int) -> list[dict[str, Any]]:
+def last(path: str, limit: int) -> list[dict[str, object]]:
     """The last whole entries, oldest first."""
     if not files.exists(path):
         return []
@@ -45,7 +45,7 @@ def last(path: str, limit: int) -> list[dict[str, Any]]:
         return list(islice(entries, max(limit, 0)))[::-1]
 
 
-def _lines_backwards(log: BinaryIO) -> Iterator[bytes]:
+def _lines_backwards(log: BufferedReader) -> Iterator[bytes]:
     end, unfinished = log.seek(0, os.SEEK_END), b""
     while end:
         start = log.seek(max(end - _BLOCK, 0))
@@ -55,7 +55,7 @@ def _lines_backwards(log: BinaryIO) -> Iterator[bytes]:
     yield unfinished
 
 
-def _entry(line: bytes) -> dict[str, Any] | None:
+def _entry(line: bytes) -> dict[str, object] | None:
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError):

@@ -1,8 +1,9 @@
 """`killswitch-gate`: the gate for cron lines, deploy scripts, other languages and Claude Code."""
 
-import _thread
+import contextlib
 import os
 import sys
+import threading
 
 from killswitch.gate.errors import HandsOffError, StopInterrupt
 from killswitch.gate.halts import check_agents, check_asset
@@ -31,28 +32,24 @@ def main(arguments: list[str] | None = None) -> int:
         refusal = _explain(error)
     if not refusal:
         return GO
-    try:  # noqa: SIM105 (contextlib would cost more than the whole check)
+    with contextlib.suppress(OSError):
         os.write(2, f"killswitch: {refusal}\n".encode(errors="replace"))
-    except OSError:
-        pass
     return STOP
 
 
 def _within_deadline(words: list[str]) -> str:
     """Why to stop, or "". The work has its own thread, since a hung mount ignores signals."""
     verdict = [f"no answer within {DEADLINE:g}s; check that stdin is closed and no gate folder's disk hangs"]
-    finished = _thread.allocate_lock()
-    finished.acquire()
 
     def work() -> None:
         try:
             verdict.append(_ask(words))
         except BaseException as error:
             verdict.append(_explain(error))
-        finished.release()
 
-    _thread.start_new_thread(work, ())
-    finished.acquire(timeout=DEADLINE)
+    worker = threading.Thread(target=work, daemon=True)
+    worker.start()
+    worker.join(DEADLINE)
     return verdict[-1]
 
 

@@ -3,16 +3,17 @@
 import json
 import os
 import time
+from collections import namedtuple
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from killswitch.gate import files
 
 LONGEST = 100 * 365 * 86400
+_FAR_FUTURE = 1e11
 _SETTLED = 2.0
 
 
-class HandsOffEntry(NamedTuple):
+class HandsOffEntry(namedtuple("HandsOffEntry", "entity reason locked_at locked_until")):
     """One lock. Its times are seconds since the epoch."""
 
     entity: str
@@ -130,6 +131,8 @@ class Registry:
 def _entry(
     entity: str, locked_at: float, locked_until: float, reason: str = "", **_: object
 ) -> HandsOffEntry:
+    if not all(0 <= float(at) < _FAR_FUTURE for at in (locked_at, locked_until)):
+        raise ValueError("a lock's time is out of range")
     return HandsOffEntry(files.required(entity, "entity"), str(reason), float(locked_at), float(locked_until))
 
 

@@ -4,13 +4,16 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from killswitch.gate import acks, files, sightings
 from killswitch.gate.errors import HandsOffError, StopInterrupt, now
 from killswitch.gate.halts import check_agents
 from killswitch.gate.hands_off import HandsOffEntry, Registry, new_entry
 from killswitch.gate.stops import StopAck, Stops
+
+TYPE_CHECKING = False  # The hook runs before every tool call, and `typing` is slow to load.
+if TYPE_CHECKING:
+    from typing import Any
 
 __all__ = ["HandsOffEntry", "StopAck", "StopProtocol"]
 
@@ -63,7 +66,7 @@ class StopProtocol:
         with self._writing():
             return files.remove(self._stops.marker(files.required(session_id, "session id")))
 
-    def read_ack_log(self, limit: int = 100) -> list[dict[str, Any]]:
+    def read_ack_log(self, limit: int = 100) -> "list[dict[str, Any]]":
         """The last entries, oldest first."""
         self._settle()
         return acks.last(self.ack_log_path, limit)

@@ -6,7 +6,7 @@ A check looks up the session's ancestors, so a child born during a stop cannot s
 
 import json
 import os
-from typing import NamedTuple
+from collections import namedtuple
 
 from killswitch.gate import files
 from killswitch.gate.errors import StopInterrupt
@@ -15,7 +15,7 @@ DEEPEST = 50
 _CACHED = 4096
 
 
-class StopAck(NamedTuple):
+class StopAck(namedtuple("StopAck", "source session_id reason timestamp")):
     """One stop of one session, as the STOP_ACK log has it."""
 
     source: str

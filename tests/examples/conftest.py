@@ -1,0 +1,1 @@
+from tests.safety.gate.conftest import folder, protocol  # noqa: F401
