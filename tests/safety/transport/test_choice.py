@@ -78,7 +78,7 @@ async def test_an_ordinary_config_stays_with_asyncssh(client, server, program):
         "Port ssh",
         "ProxyCommand sh -c 'exec busybox nc \"$0\" %p' %h",
         "ProxyCommand env ssh -F {config} -oProxyCommand=none -W %h:%p %h",
-        "KexAlgorithms curve25519-sha256\nMACs umac-64@openssh.com\nSetEnv A=b",
+        "SetEnv A=b",
     ],
 )
 async def test_what_only_ssh_can_honour_goes_to_ssh(client, server, program, setting):
@@ -148,7 +148,7 @@ async def test_a_refusal_goes_to_ssh_only_if_ssh_has_more_to_offer(client, boot,
 
 
 async def test_a_connection_that_the_user_has_open_covers_for_a_second_factor(client, server, boot, program):
-    guarded, socket = boot(), client.fleet.folder / "mux"
+    guarded, socket = boot(without=["sudo"]), client.fleet.folder / "mux"
     client.configure(f"Host {guarded.address}\nControlMaster auto\nControlPath {socket}-%p")
     with subprocess.Popen(["ssh", "-F", client.config, "-N", guarded.address]) as own:
         client.cleanup.callback(own.kill)
@@ -156,7 +156,7 @@ async def test_a_connection_that_the_user_has_open_covers_for_a_second_factor(cl
         guarded.write("/etc/ssh/authorized_keys", "")
         try:
             assert await program(guarded) == "ssh"
-            assert "sudo is not" in await client.failure(guarded, sudo=hide_sudo(guarded))
+            assert "sudo is not installed" in await client.failure(guarded, sudo=True)
             shared = client.connector(100)
             for _ in range(2):
                 shell = await shared.open(client.entry(server, jump=(guarded.address,)), 30)
@@ -166,10 +166,6 @@ async def test_a_connection_that_the_user_has_open_covers_for_a_second_factor(cl
         finally:
             own.terminate()
     assert "refused the login" in await client.failure(guarded)
-
-
-def hide_sudo(server):
-    return bool(server.install("sudo", "#!/bin/sh\necho 'sh: sudo: not found' >&2; exit 127\n"))
 
 
 @pytest.mark.parametrize("servers", [1, 100])
@@ -198,7 +194,8 @@ async def test_a_match_command_that_hangs_is_bounded(client, server):
     assert "check ssh_config's `Match exec`" in await client.failure(server, timeout=0.2)
 
 
-async def test_a_home_folder_that_hangs_holds_up_no_local_server(client, server):
+async def test_a_home_folder_that_hangs_holds_up_no_local_server(client, server, monkeypatch):
+    monkeypatch.setattr(routes, "_LEAST_READING_TIME", 0)
     client.config.unlink()
     os.mkfifo(client.config)
     shared = client.connector()

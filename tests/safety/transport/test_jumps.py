@@ -12,7 +12,7 @@ from tests.fleet import wait_until
 
 
 def masters():
-    """The shared `ssh` connections and their folders. The sandbox hides other people's processes."""
+    """The pids of the shared `ssh` connections. The sandbox hides other people's processes."""
     return subprocess.run(["pgrep", "-f", "ControlMaster=yes"], capture_output=True).stdout.split()
 
 

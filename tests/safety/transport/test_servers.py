@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from killswitch.transport import Unreachable, engines, handshake, openssh
+from killswitch.transport import Unreachable, engines, handshake, openssh, turns
 from tests.fleet import require
 
 
@@ -83,7 +83,7 @@ async def test_a_cut_connection_ends_the_shell(client, server):
 
 async def test_a_lasting_shell_notices_a_dead_link(client, boot, monkeypatch):
     monkeypatch.setattr(openssh, "_KEEPALIVE", ("ServerAliveInterval=1", "ServerAliveCountMax=1"))
-    monkeypatch.setattr(handshake, "KEEPALIVE_INTERVAL", 0.4)
+    monkeypatch.setattr(handshake, "KEEPALIVE_INTERVAL", 0.6)
     monkeypatch.setattr(handshake, "_options", handshake._options.__wrapped__)
     server = boot()
     brief = await client.open(server)
@@ -125,13 +125,16 @@ async def test_a_server_that_always_hangs_up_is_given_up(client, monkeypatch):
     assert len(calls) == 3
 
 
-async def test_forty_logins_to_one_sshd_stay_within_its_default_limit(client, boot):
+async def test_forty_logins_to_one_sshd_stay_within_its_default_limit(client, boot, monkeypatch):
+    monkeypatch.setattr(engines, "RETRY_PAUSES", ())
+    monkeypatch.setattr(turns, "PATIENCE", 60)
     server, connector = boot(), client.connector(40)
 
     async def run():
         return await client.finish(await connector.open(client.entry(server), 60), "echo up")
 
     assert await asyncio.gather(*(run() for _ in range(40))) == ["up"] * 40
+    assert "MaxStartups" not in server.log.read_text()
 
 
 async def test_a_server_without_the_quick_algorithms_is_reached(client, boot):

@@ -162,8 +162,8 @@ class TestLocal:
 
     async def test_a_daemon_that_keeps_the_pipes_does_not_hide_the_end(self, client, start):
         pid = int(await client.finish(await start(), "sleep 100 & echo $!"))
+        assert os.path.exists(f"/proc/{pid}/fd/1")
         os.kill(pid, signal.SIGKILL)
-        assert pid > 1
 
     async def test_only_a_user_who_is_not_root_needs_sudo(self, client, start, monkeypatch, tmp_path):
         (tmp_path / "sh").symlink_to("/bin/sh")
