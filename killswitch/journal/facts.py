@@ -39,8 +39,9 @@ class Fact(NamedTuple):
 class FactFile:
     """Reads and writes the file in a given folder, and sets a damaged one aside."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self, warn: Callable[[str], None], *, last_resort: bool) -> None:
         self._warn = warn
+        self._waits = (2 * LOCK_WAIT, 2 * LOCK_WAIT) if last_resort else (LOCK_WAIT, 0.01)
         self._locked_until = 0.0
 
     def read(self, folder: str, **equal: str) -> list[Fact]:
@@ -98,7 +99,8 @@ class FactFile:
 
     def _attempt(self, path: str, work: Callable[[sqlite3.Connection], T]) -> T:
         # One halt makes several calls, and a stuck lock must not cost each of them the whole wait.
-        wait = LOCK_WAIT if time.monotonic() >= self._locked_until else 0.01
+        first, again = self._waits
+        wait = first if time.monotonic() >= self._locked_until else again
         try:
             with _connect(path, "mode=rw", wait) as db:
                 return work(db)

@@ -35,7 +35,10 @@ class Journal:
         self._name = inventory_name
         folder = os.path.join(os.path.abspath(root or state_root()), folder_name(inventory_name))
         self._home, self._spare = Place(folder), Spare(folder)
-        self._files = {place: FactFile(self._warn) for place in (self._home, self._spare)}
+        self._files = {
+            self._home: FactFile(self._warn, last_resort=False),
+            self._spare: FactFile(self._warn, last_resort=True),
+        }
         self._memory: dict[tuple[str, str], Fact] = {}
         self._lock = threading.Lock()
         self.warnings: list[str] = []

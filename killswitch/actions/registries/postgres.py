@@ -72,7 +72,7 @@ class PostgresSql(Sql):
             raise ValueError("`table` is a view or a foreign table; name the table behind it")
         self.table, self.side = (f"{self.name(schema)}.{self.name(name)}" for name in (self._relation, SIDE))
         # A result's description sees through domains to the type beneath.
-        (shape,) = db.execute(f"SELECT {self.column()} FROM {self.table} LIMIT 0").description or ()
+        shape = (db.execute(f"SELECT {self.column()} FROM {self.table} LIMIT 0").description or [])[0]
         self._type = {_BYTEA: "bytea", _UUID: "uuid"}.get(shape.type_code, "text")
         self._width = max(32, min(64, shape.display_size or 64))
         self.saved = f"{self.column()}::text"

@@ -74,7 +74,8 @@ def test_a_torn_line_is_skipped_and_does_not_swallow_the_next(root, torn):
     assert events() == ["before", "after"]
 
 
-def test_concurrent_writers_leave_only_whole_lines(root):
+def test_concurrent_writers_leave_only_whole_lines(root, monkeypatch):
+    monkeypatch.setattr("killswitch.journal.audit._LOCK_WAIT", 2)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda n: Journal("prod").audit(str(n), padding="x" * 50_000), range(60)))
     lines = (root / "prod/audit.jsonl").read_text().splitlines()

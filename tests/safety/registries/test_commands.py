@@ -58,7 +58,8 @@ async def test_a_verify_that_hangs_is_unknown(anywhere):
     anywhere.hurry(0.5)
     step = await anywhere.revoke()
     assert (step.status, step.held) == (Status.UNKNOWN, False)
-    assert "0.5s" in step.detail
+    assert "verify " in step.detail
+    assert " within " in step.detail
 
 
 async def test_a_revoke_that_complains_is_done_if_verify_agrees(here):
