@@ -2,8 +2,8 @@
 
     python -m benchmarks.gate [--rounds N] [--json]
 
-Each figure is the median of the rounds. A round times the baseline and the subject back to back, so a
-busy machine slows both. Exit 1 if a ratio misses its target.
+Each figure is the median of the rounds. A round times the baseline and the subject back to back, calls
+in processor time (user and system) and process starts by the clock. Exit 1 if a ratio misses its target.
 """
 
 import argparse
@@ -27,7 +27,7 @@ EVENT = b'{"session_id": "scribe", "tool_name": "Edit", "tool_input": {"file_pat
 
 
 def per_call(work):
-    return lambda: timeit.timeit(work, number=CALLS) / CALLS
+    return lambda: timeit.timeit(work, timer=time.process_time, number=CALLS) / CALLS
 
 
 def per_start(*command, stdin=b""):
@@ -74,6 +74,11 @@ def measure(folder, rounds):
     os.environ.pop("KILLSWITCH_SESSION", None)
     listing = per_call(lambda: os.listdir(halts))
     yield compare("check_trading", 3, listing, per_call(lambda: check_trading("BTC-USD")), rounds)
+    os.environ["KILLSWITCH_DIR"] = folder
+    yield compare(
+        "check_trading, no halts folder yet", 3, listing, per_call(lambda: check_trading("BTC-USD")), rounds
+    )
+    os.environ["KILLSWITCH_DIR"] = f"{folder}/server"
     protocol = StopProtocol()
     check = per_call(lambda: protocol.pre_tool_check("scribe", "acme"))
     yield compare("pre_tool_check, no files yet", 10, listing, check, rounds)

@@ -1,5 +1,8 @@
+import re
 import subprocess
 import sys
+
+import pytest
 
 from killswitch.session import Operator
 from tests.agent.users import CHECKOUT
@@ -40,3 +43,14 @@ def test_the_agent_writes_nothing_once_it_is_stopped(tmp_path, protocol):
         protocol.acknowledge_stop("ana", "scribe")
         _, errors = agent.communicate()
     assert ("session scribe stopped by ana" in errors, list(tmp_path.iterdir())) == (True, [])
+
+
+@pytest.mark.parametrize("page", ["gate.md", "sessions.md"])
+def test_the_python_in_the_docs_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
+    names = {}
+    for block in blocks:
+        exec(block, names)
+        if "session" in names:
+            names["session"].responder = lambda question: "yes"
+    assert names["protocol"].read_ack_log() == [] if page == "gate.md" else names["answer"].text == "yes"

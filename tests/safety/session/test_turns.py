@@ -215,3 +215,22 @@ def test_a_session_can_live_in_a_folder_of_its_own(tmp_path):
     session = Session("scribe", gate_dir=tmp_path)
     assert (repr(session), take_turn(session).status) == ("Session('scribe')", "completed")
     assert not gate_dir().exists()
+
+
+def test_a_child_forked_while_another_thread_writes_can_use_the_database():
+    source = """
+        import os, threading, time
+        from killswitch.session import Session, store
+        store.PATIENCE, inside = 5, threading.Event()
+        def write():
+            with store.Store().transaction():
+                inside.set()
+                time.sleep(0.1)
+        threading.Thread(target=write).start()
+        inside.wait()
+        if os.fork():
+            os.wait()
+        else:
+            print(Session("scribe").status)
+    """
+    assert python(source) == "idle"
