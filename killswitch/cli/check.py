@@ -12,7 +12,6 @@ from killswitch.cli._command import subcommand
 from killswitch.cli._invocation import Invocation
 from killswitch.model import Role
 from killswitch.report.lines import Line, Tone, paragraphs
-from killswitch.report.result import warning_lines
 from killswitch.text import count
 
 if TYPE_CHECKING:
@@ -50,7 +49,9 @@ def check(run: Invocation, schema: bool) -> int:
     }
     verdict = Line(f"CHECK FAILED: {error}", Tone.BAD) if error else Line("CHECK PASSED", Tone.GOOD)
     failures = [Line(f"Error: {key}: {message}", Tone.BAD) for key, message in problems]
-    lines = paragraphs(failures, warning_lines(warnings), _contents(inventory), [verdict])
+    lines = paragraphs(
+        failures, [Line(f"Warning: {w}", Tone.WARN) for w in warnings], _contents(inventory), [verdict]
+    )
     run.report(document, [Line(), *lines])
     return 2 if problems else 0
 

@@ -1,8 +1,9 @@
 """`killswitch demo`."""
 
+import contextlib
 import shlex
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -45,10 +46,8 @@ def demo(run: Invocation, keep: bool) -> int:
         run.screen.show(lines)
         run.outbox.flush()  # The commands that it runs print to the same place.
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, _stop_once)
     try:
-        with running() as fleet:
+        with _stopping_once(), running() as fleet:
             tour = Tour(fleet, show, STDERR if run.json else STDOUT)
             tour.run()
             if keep:
@@ -61,11 +60,20 @@ def demo(run: Invocation, keep: bool) -> int:
     return 0
 
 
-def _stop_once(*_: object) -> None:
-    """A second Ctrl-C must not cut the clean-up short."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
-    raise KeyboardInterrupt
+@contextlib.contextmanager
+def _stopping_once() -> Iterator[None]:
+    """SIGTERM and a hang-up act as Ctrl-C does, and a second one does not cut the clean-up short."""
+    heard = []
+
+    def stop(number: int, _: object) -> None:
+        heard.append(number)
+        if len(heard) == 1:
+            raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.signal(number, stop))
+        yield
 
 
 def _invitation(world: "World") -> list[Line]:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -14,7 +13,8 @@ from killswitch.model import HaltResult, Level
 from killswitch.report.commands import repeated
 from killswitch.report.lines import Line, Tone, paragraphs
 from killswitch.report.result import changes_anything, warning_lines
-from killswitch.report.steps import failure_lines, plan_lines
+from killswitch.report.status import halt_lines
+from killswitch.report.steps import failure_lines, names, plan_lines
 from killswitch.text import count
 
 if TYPE_CHECKING:
@@ -94,7 +94,8 @@ def resume(
     try:
         if run.interactive and not (yes and pin):
             preview = run.consult(lambda: call(dry_run=True))
-            pin = _consent(run, switch, preview, yes=yes, restore_tokens=restore_tokens)
+            _consent(run, switch, preview, level, yes)
+            pin = _pin(run, switch, Level.ALL if restore_tokens else preview.level)
         elif not yes:
             run.confirm("Resume?")
     except Refused as refusal:
@@ -108,29 +109,39 @@ def resume(
     return run.finish(result, words)
 
 
-def _consent(
-    run: Invocation, switch: "KillSwitch", preview: HaltResult, *, yes: bool, restore_tokens: bool
-) -> str | None:
-    """Show the plan and ask. Returns the PIN, if one is due."""
-    if changes_anything(preview) or not preview.success:
-        run.prompts.show([Line(), *_preview_lines(preview)])
-        if not yes:
-            run.confirm("Resume?")
-    due = switch.needs_pin(preview.level) or (restore_tokens and switch.needs_pin(Level.ALL))
-    return run.pin() if due and switch.inventory.pin_hash is not None else None
-
-
-def _preview_lines(preview: HaltResult) -> list[Line]:
-    release = f"This releases {count(len(preview.released), 'halt')} ({preview.level.title})"
-    return paragraphs(
+def _consent(run: Invocation, switch: "KillSwitch", preview: HaltResult, to: Level | None, yes: bool) -> None:
+    """Show whose halts would go and what would start, and ask."""
+    if preview.success and not changes_anything(preview):
+        return
+    lines = paragraphs(
         failure_lines(preview.steps, halting=False),
+        halt_lines([halt for halt in switch.journal.active() if halt.id in preview.released]),
         plan_lines(preview.steps, halting=False),
         warning_lines(preview.warnings),
-        [Line(release, Tone.STRONG)] if preview.released else [],
+        [Line(_extent(preview, to), Tone.STRONG)] if preview.released else [],
     )
+    run.prompts.show([Line(), *lines])
+    if not yes:
+        run.confirm("Resume?")
+
+
+def _extent(preview: HaltResult, to: Level | None) -> str:
+    parts = [f"This releases {count(len(preview.released), 'halt')}"]
+    parts += [f"down to {to.word}"] if to else []
+    parts += [f"for {names(preview.assets)}"] if preview.assets else []
+    parts += [f"only on {names(preview.only)}"] if preview.only else []
+    return ", ".join(parts)
+
+
+def _pin(run: Invocation, switch: "KillSwitch", level: Level) -> str | None:
+    return run.pin() if switch.needs_pin(level) and switch.inventory.pin_hash is not None else None
 
 
 def _refusal(switch: "KillSwitch", why: str, reason: str) -> HaltResult:
-    switch.journal.audit("refused", action="resume", error=why, reason=reason)
-    result = HaltResult("", switch.inventory.name, Level.NONE, switch.active_level, reason=reason)
-    return replace(result, action="resume", refused=True, error=why)
+    from killswitch.switch.requests import signature
+
+    switch.journal.audit(
+        "refused", action="resume", actor=signature(None, "").actor, error=why, reason=reason
+    )
+    name, active = switch.inventory.name, switch.active_level
+    return HaltResult("", name, Level.NONE, active, reason=reason, action="resume", refused=True, error=why)

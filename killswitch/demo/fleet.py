@@ -77,6 +77,8 @@ def running() -> Iterator[DemoFleet]:
     finally:
         if fleet.kept:
             host.returncode = 0  # Not waited for, on purpose.
+            for pipe in filter(None, (host.stdin, host.stdout, host.stderr)):
+                pipe.close()
         else:
             host.communicate()
             world.end_daemons()  # In case the host itself was killed.

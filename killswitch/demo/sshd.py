@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import warnings
+import weakref
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -42,7 +43,8 @@ class EmbeddedServers:
             encoding=None,
         )
         self._listeners: dict[int, asyncssh.SSHAcceptor] = {}
-        self._logins: dict[asyncio.subprocess.Process, asyncssh.SSHServerProcess[bytes]] = {}
+        self._connections: weakref.WeakSet[asyncssh.SSHServerConnection] = weakref.WeakSet()
+        self._shells: set[asyncio.subprocess.Process] = set()
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,15 +52,20 @@ class EmbeddedServers:
     async def __aexit__(self, *_: object) -> None:
         for port in list(self._listeners):
             self.stop(port)
-        for shell, login in list(self._logins.items()):
-            login.channel.get_connection().abort()
+        for connection in list(self._connections):
+            connection.abort()
+        for shell in self._shells:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(shell.pid, signal.SIGKILL)
+        if self._shells:
+            await asyncio.wait([asyncio.ensure_future(shell.wait()) for shell in self._shells], timeout=5)
 
     async def start(self, home: Path, environment: Mapping[str, str], port: int = 0) -> int:
         """Start a server whose logins begin in `home`, and return its port."""
         run = partial(self._run, home, environment)
-        listener = await asyncssh.listen(ADDRESS, port, options=self._options, process_factory=run)
+        listener = await asyncssh.listen(
+            ADDRESS, port, options=self._options, acceptor=self._connections.add, process_factory=run
+        )
         self._listeners[listener.get_port()] = listener
         return listener.get_port()
 
@@ -78,14 +85,14 @@ class EmbeddedServers:
             env=environment,
             start_new_session=True,
         )
-        self._logins[shell] = login
+        self._shells.add(shell)
         feeding = asyncio.create_task(_feed(login.stdin, shell.stdin))
         try:
             await asyncio.gather(_relay(shell.stdout, login.stdout), _relay(shell.stderr, login.stderr))
             login.exit(await shell.wait() & 0xFF)
         finally:
             feeding.cancel()
-            del self._logins[shell]
+            self._shells.remove(shell)
 
 
 async def _feed(source: "asyncssh.SSHReader[bytes]", sink: asyncio.StreamWriter | None) -> None:

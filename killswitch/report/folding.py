@@ -1,7 +1,7 @@
 """Equal results from many servers, said once."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import NamedTuple
 
 from killswitch.report.lines import Line, Tone
@@ -46,6 +46,21 @@ def folded(findings: Iterable[Finding]) -> list[Line]:
     return [line for group in groups.values() for line in _group_lines(group)]
 
 
+def abridged(texts: Iterable[str]) -> Iterator[str]:
+    """Each text once, and of many that differ only in their figures, the first few."""
+    alike: dict[str, list[str]] = {}
+    for text in dict.fromkeys(texts):
+        alike.setdefault(_FIGURES.sub("0", text), []).append(text)
+    for group in alike.values():
+        yield from group[:_EXAMPLES]
+        if len(group) > _EXAMPLES:
+            yield _more(group)
+
+
+def _more(group: Sized) -> str:
+    return f"and {len(group) - _EXAMPLES} more like these (see --json)"
+
+
 def _anonymous(finding: Finding) -> str:
     """The detail without its own server's name."""
     detail = printable(finding.detail)
@@ -67,4 +82,4 @@ def _group_lines(group: list[Finding]) -> Iterator[Line]:
     for finding in group[:_EXAMPLES]:
         yield Line(f"  {finding.server or 'controller'}: {printable(finding.detail)}")
     if len(group) > _EXAMPLES:
-        yield Line(f"  and {len(group) - _EXAMPLES} more like these (see --json)")
+        yield Line(f"  {_more(group)}")

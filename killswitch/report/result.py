@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from killswitch.model import Halt, HaltResult, Kind, Level, Status
+from killswitch.model import Halt, HaltResult, Kind, Level, Status, Step
 from killswitch.report.commands import Commands, halt_words, repeated, short_path
-from killswitch.report.folding import names
+from killswitch.report.folding import abridged, names
 from killswitch.report.lines import Line, Tone, paragraphs
 from killswitch.report.steps import failure_lines, plan_lines, remark_lines, target, total_lines, unheld
 from killswitch.text import count
 
-_TALLY = re.compile(r"[0-9]+ of [0-9]+ steps? [\w ,]*")
+_TALLY = re.compile(r"[0-9]+ of [0-9]+ steps? [\w ,]*(;.*)?", re.DOTALL)
 _HERE = Commands()
 
 
@@ -27,8 +27,8 @@ def heading(halt: Halt) -> Line:
 
 
 def warning_lines(warnings: Iterable[str]) -> list[Line]:
-    """Each warning once."""
-    return [Line(f"Warning: {warning}", Tone.WARN) for warning in dict.fromkeys(warnings)]
+    """The warnings, without one for each of a thousand servers."""
+    return [Line(f"Warning: {warning}", Tone.WARN) for warning in abridged(warnings)]
 
 
 def result_lines(result: HaltResult, commands: Commands = _HERE, retry: Sequence[str] = ()) -> list[Line]:
@@ -85,7 +85,7 @@ def _summary(result: HaltResult, halting: bool) -> Iterator[Line]:
 
 
 def _error(result: HaltResult) -> list[Line]:
-    """The run's own error, unless it only counts the failures that were just listed."""
+    """The run's own error, unless it only sums up the failures that were just listed."""
     if not result.error or (result.failures and _TALLY.fullmatch(result.error)):
         return []
     return [Line(result.error, Tone.BAD)]
@@ -96,13 +96,18 @@ def _advice(result: HaltResult, commands: Commands, words: Sequence[str]) -> lis
         return _next("To do it", commands, words if result.success or result.steps else ())
     if result.success:
         return _next("To undo", commands, _undo(result))
-    if not result.failures:
+    if not any(_worth_retrying(step, result) for step in result.failures):
         return _next("Next", commands, ("status", *repeated("--only", result.only)))
     return (
         _next("Next", commands, words, "--wait")
         if result.action == "halt"
         else _next("Next", commands, words)
     )
+
+
+def _worth_retrying(step: Step, result: HaltResult) -> bool:
+    """A fault in the request itself, such as a misspelt asset, is repeated in the run's error."""
+    return not (step.server is None and step.detail and step.detail in (result.error or ""))
 
 
 def _next(label: str, commands: Commands, words: Sequence[str], *flags: str) -> list[Line]:

@@ -20,7 +20,7 @@ def status_lines(status: FleetStatus, commands: Commands = _HERE, only: Sequence
         [*_escapees(status), *failure_lines(status.problems), *_unfinished(status)],
         remark_lines((*status.problems, *status.unfinished)),
         _daemons(status),
-        _halts(status.halts),
+        halt_lines(status.halts),
         warning_lines(status.warnings),
         [
             *_verdict(status),
@@ -64,7 +64,8 @@ def _state(daemon: DaemonStatus) -> str:
     return "Excused:" if daemon.excused else f"{daemon.state.capitalize()}:"
 
 
-def _halts(halts: Sequence[Halt]) -> Iterator[Line]:
+def halt_lines(halts: Sequence[Halt]) -> Iterator[Line]:
+    """Who made each halt, when and why. The highest comes last."""
     ordered = sorted(halts, key=lambda halt: (halt.level, halt.started_at))
     if len(ordered) > _NEWEST:
         yield Line(f"{len(ordered) - _NEWEST} lower or earlier halts (see --json)")
@@ -82,7 +83,10 @@ def _verdict(status: FleetStatus) -> Iterator[Line]:
     wrong = [daemon.server for daemon in status.daemons if not daemon.ok]
     wrong += [step.server or target(step) for step in status.problems if not step.ok]
     unfinished = [step.server or target(step) for step in status.unfinished if not step.ok]
-    if status.success:
+    unseen = names(sorted(d.server for d in status.daemons if d.state is State.UNKNOWN and not d.excused), 6)
+    if status.success and unseen and not halted:
+        yield Line(f"NO HALT SEEN; UNKNOWN: {unseen}", Tone.WARN)
+    elif status.success:
         yield Line(f"HALTED: {halted}" if halted else "NO HALT", Tone.GOOD)
     if unfinished:
         yield Line(f"RESUME INCOMPLETE: {names(sorted(unfinished), limit=6)}", Tone.BAD)

@@ -93,7 +93,7 @@ def _plan_of_kind(verb: str, steps: Sequence[Step]) -> Iterator[Line]:
         targets.setdefault((step.server, step.detail), []).append(step.name)
     servers: dict[tuple[str, str, bool], list[str]] = {}
     for (server, detail), found in targets.items():
-        servers.setdefault((names(found), detail, server is None), []).append(server or "")
+        servers.setdefault((names(sorted(found)), detail, server is None), []).append(server or "")
     for (what, detail, here), where in servers.items():
         if steps[0].kind is Kind.RECORD:
             yield Line(f"{verb} {'the controller' if here else names(where)}")

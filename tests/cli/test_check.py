@@ -46,7 +46,11 @@ def test_what_this_machine_lacks_is_a_warning(desk, monkeypatch):
 
 
 def test_a_venues_missing_key_is_named_once(desk):
-    desk.write(venues={"spot": {"ccxt": "binance", "api_key": "${SPOT_KEY}", "secret": "${SPOT_SECRET}"}})
+    desk.write(
+        venues={
+            "spot": {"ccxt": "binance", "orders": "all", "api_key": "${SPOT_KEY}", "secret": "${SPOT_SECRET}"}
+        }
+    )
 
     assert desk.run("check").expect(0).stdout.count("SPOT_KEY") == 1
 

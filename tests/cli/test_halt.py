@@ -30,7 +30,10 @@ def test_an_asset_halt_lists_the_traders_that_it_left(desk):
 
 
 def test_an_asset_that_nobody_trades_fails_and_names_the_nearest(desk):
-    assert "BTC-USD" in desk.run("halt", "asset", "BTC-UDS").expect(1).stdout
+    screen = desk.run("halt", "asset", "BTC-UDS").expect(1).stdout
+
+    assert screen.count("BTC-USD") == 1
+    assert "--wait" not in screen
     assert desk.running() == EVERYTHING
 
 

@@ -21,7 +21,8 @@ def test_status_tells_who_halted_and_notices_a_daemon_that_is_back(desk):
 
 
 def test_only_leaves_an_unreachable_server_out(desk):
+    desk.document["daemons"]["bot"] = {"servers": "far", "role": "trading", "systemd": "bot"}
     desk.add_server("far")
 
-    assert "UNKNOWN far" in desk.run("status").stdout
+    assert desk.run("status").stdout.endswith("NO HALT SEEN; UNKNOWN: far\n")
     assert "far" not in desk.run("status", "--only", "office").expect(0).stdout

@@ -82,9 +82,11 @@ def test_ctrl_c_abandons_a_status(desk):
 
 
 def test_resume_shows_its_plan_and_takes_no_for_an_answer(desk):
-    desk.run("halt", "trading").expect(0)
-    terminal = desk.terminal("resume")
+    desk.run("halt", "trading", "--reason", "why").expect(0)
+    terminal = desk.terminal("resume", "--only", "office")
     terminal.expect_exact("Resume? [y/N] ")
+    assert "why" in terminal.raw
+    assert "This releases 1 halt, only on office" in terminal.rows()
     assert "Start btc, eth on here" in terminal.rows()
     terminal.sendline("")
 

@@ -78,6 +78,12 @@ def test_a_thousand_failures_that_differ_in_figures_fit_one_screen():
     ]
 
 
+def test_a_warning_from_every_server_is_abridged():
+    lines = screen(result(warnings=(*(f"s{n} is slow" for n in range(50)), "another")))
+
+    assert lines[3:5] == ["Warning: and 47 more like these (see --json)", "Warning: another"]
+
+
 def test_different_failures_stay_apart():
     lines = screen(result(step("a", "s1", "failed", "not found"), step("a", "s2", "failed", "came back")))
 
