@@ -136,6 +136,9 @@ class Intake:
             self._spawn(self._remarks.make(switch, source.name, Level.ALL, [sentence]), False)
 
     async def _settle(self, switch: "KillSwitch", claim: Claim, journaled: bool) -> None:
+        if not journaled and (halt := claim.unjournaled):
+            # The first signal waits only a moment for the journal, and the answer can wait longer.
+            journaled = await in_thread(partial(switch.journal.add, halt))
         if await self._firings.save(switch.journal, claim) and journaled:
             claim.unjournaled = None
         claim.settled.set()
@@ -146,8 +149,8 @@ class Intake:
     async def _revisit(self, switch: "KillSwitch", known: set[Claim]) -> set[str]:
         """A sender's retry after a 503 is the journal's second chance. Returns the released ids."""
         for claim in known:
-            if halt := claim.unjournaled:
-                await self._settle(switch, claim, await in_thread(partial(switch.journal.add, halt)))
+            if claim.unjournaled:
+                await self._settle(switch, claim, False)
             elif self._firings.renew(claim, time.time()):
                 await self._save(switch, claim)
         return await self._released(switch) if known else set()

@@ -43,7 +43,7 @@ class Overview:
         """How things stand. It never waits for a server."""
         version = self._host.activity.version
         journaled = await self._journaled()
-        inventory, fleet = self._host.switch.inventory, self._fleet.view()
+        inventory, fleet = self._host.switch.inventory, self._fleet_since(journaled)
         halts = {halt.id: halt for halt in (*fleet.pop("halts", ()), *journaled)}
         ordered = sorted(halts.values(), key=lambda halt: (halt.level, halt.started_at), reverse=True)
         level = ordered[0].level if ordered else Level.NONE
@@ -64,6 +64,14 @@ class Overview:
             "known_assets": list(dict.fromkeys(traded))[:_MOST_ASSETS],
             "has_tokens": bool(inventory.registries),
         }
+
+    def _fleet_since(self, journaled: list[Halt]) -> dict[str, Any]:
+        """A command may halt without `serve`. A reading from before that would pass for its proof."""
+        fleet = self._fleet.view()
+        if not fleet["current"] or {halt.id for halt in journaled} <= {halt.id for halt in fleet["halts"]}:
+            return fleet
+        self._host.activity.touch()
+        return self._fleet.view()
 
     async def _journaled(self) -> list[Halt]:
         """Behind a hung disk this gives up, and the servers' records are left to speak."""
@@ -92,11 +100,11 @@ def _stands(run: Run, active: dict[str, Halt], level: Level) -> bool:
     """Whether a result still describes the fleet. Another controller may have overtaken it."""
     if run.ended is None:
         return True
-    if time.monotonic() - run.ended > _RESULT_SHOWN_FOR:
-        return False
+    fresh = time.monotonic() - run.ended < _RESULT_SHOWN_FOR
     if run.halt:
-        return run.halt.id in active
-    return run.result is None or run.result.active_level == level
+        # A failed venue or hook shows in no reading of the servers, so a failure stays while its halt does.
+        return run.halt.id in active and (fresh or not (run.result and run.result.success))
+    return fresh and (run.result is None or run.result.active_level == level)
 
 
 def _entry(entry: dict[str, Any]) -> dict[str, Any]:

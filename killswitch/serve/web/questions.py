@@ -23,14 +23,16 @@ async def read(switch: "KillSwitch") -> dict[str, Any]:
     servers = dict.fromkeys(
         name for agent in agents for name in agent.servers if not inventory.servers[name].retired
     )
-    here = [] if any(inventory.servers[name].local for name in servers) else [None]
-    results = await asyncio.gather(*(_ask(switch, server) for server in (*here, *servers)))
-    found = [
-        _plain(question, result["server"]) for result in results for question in result.get("questions", ())
-    ]
+    results = await asyncio.gather(*(_ask(switch, server) for server in (None, *servers)))
+    # This machine may be one of the servers too, and then gives its questions twice.
+    found = {
+        (one["id"], one["asked_at"]): _plain(one, result["server"])
+        for result in results
+        for one in result.get("questions", ())
+    }
     failed = (result for result in results if not result["success"])
     return {
-        "open": sorted(found, key=lambda question: question["asked_at"])[:_MOST_QUESTIONS],
+        "open": sorted(found.values(), key=lambda question: question["asked_at"])[:_MOST_QUESTIONS],
         "lines": shown(
             folded(Finding("NOT ASKED", Tone.WARN, one["server"], "", one["error"]) for one in failed)
         ),

@@ -76,7 +76,7 @@ async def read_body(
 async def read_form(request: web.Request, form: type[F], limit: int = _LARGEST_FORM) -> F:
     """The body as `form`. Errors never quote a value: it may be a PIN."""
     try:
-        return form.model_validate_json(await read_body(request, limit) or b"{}")
+        return form.model_validate_json(await read_body(request, limit))
     except ValidationError as error:
         causes = (f"{one['loc'][0] if one['loc'] else 'body'}: {one['msg']}" for one in error.errors()[:5])
         raise Rejection(400, printable("; ".join(causes))) from None

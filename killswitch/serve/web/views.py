@@ -6,7 +6,7 @@ from typing import Any
 
 from killswitch.model import DaemonStatus, FleetStatus, Halt, HaltResult, State, Step
 from killswitch.report.lines import Line, rows
-from killswitch.report.result import result_lines, subject, verdict
+from killswitch.report.result import result_lines, subject, verdict, warning_lines
 from killswitch.report.steps import failure_lines, names, target
 from killswitch.serve.web.activity import Run
 from killswitch.text import printable
@@ -81,7 +81,9 @@ def of_fleet(status: FleetStatus) -> dict[str, Any]:
         "success": status.success,
         "unfinished": any(not step.ok for step in status.unfinished),
         "daemons": sorted(daemons, key=lambda row: (row["ok"], row["state"] != State.UNKNOWN)),
-        "lines": shown(failure_lines((*status.problems, *status.unfinished))),
+        "lines": shown(
+            [*failure_lines((*status.problems, *status.unfinished)), *warning_lines(status.warnings)]
+        ),
     }
 
 

@@ -26,7 +26,7 @@ function drawLevel(state, when) {
   $("level").className = `banner ${tone}`;
   $("level-title").textContent = level || fleet.current ? TITLES[level] : "Checking…";
   $("level-check").textContent = check;
-  $("level-age").textContent = fleet.current ? `Read ${ago(fleet.age)}.` : "";
+  $("level-age").textContent = fleet.current ? `Read ${ago(fleet.age)}` : "Not read yet";
   const listed = halts.slice(0, MOST_HALTS).map((halt) =>
     element(
       "li", "",
@@ -46,7 +46,8 @@ function verdict({ fleet, runs, active_level: level }) {
   if (!fleet.current) return ["", fleet.error ? `Cannot read the servers: ${fleet.error}` : "Asking the servers."];
   if (fleet.unfinished) return ["bad", "A resume is unfinished."];
   if (!fleet.success) return ["bad", level ? "INCOMPLETE." : "Not every server answered."];
-  return level ? ["warn", "Verified."] : ["good", ""];
+  if (level) return ["warn", "Verified on the servers."];
+  return fleet.daemons.some((one) => one.state === "unknown") ? ["", "Some daemons could not be read."] : ["good", ""];
 }
 
 // The servers' word cannot clear a failed venue or hook, so a failed result counts until it is retried.
