@@ -5,7 +5,8 @@
 # /etc/systemd/system, and `mask --runtime` claims that it did.
 
 systemd_drop_in=zzz-killswitch.conf
-systemd_properties=Id,LoadState,ActiveState,SubState,Job,Type,Result,MainPID,ControlGroup,DropInPaths
+systemd_trigger_drop_in=zzz-killswitch-trigger.conf
+systemd_properties=Id,LoadState,ActiveState,SubState,Job,Type,Result,MainPID,ControlGroup,Slice,DropInPaths
 systemd_properties=$systemd_properties,NeedDaemonReload,TriggeredBy,BoundBy,Names,StopWhenUnneeded,WantedBy,RequiredBy
 
 systemd_ctl() {
@@ -58,16 +59,22 @@ systemd_probe() {
         systemd_fallback=missing systemd_said='no systemctl on this server'
     elif [ -n "$m_user" ] && ! ks_account "$m_user"; then
         systemd_fallback=missing systemd_said="no user $m_user on this server"
-    elif systemd_fallback=unknown && systemd_call "$systemd_units" show -p "$systemd_properties"; then
+    elif systemd_fallback=unknown && systemd_call "-.slice $systemd_units" show -p "$systemd_properties"; then
         systemd_blocks=$systemd_said$ks_nl$ks_nl
     fi
+    systemd_next_block
+    systemd_field ControlGroup && systemd_top=${ks_value%/}
     for systemd_id; do
         ks_load "$systemd_id"
-        systemd_block=$ks_nl${systemd_blocks%%"$ks_nl$ks_nl"*}
-        systemd_blocks=${systemd_blocks#*"$ks_nl$ks_nl"}
+        systemd_next_block
         ks_set block "$systemd_block"
         systemd_read_block
     done
+}
+
+systemd_next_block() {
+    systemd_block=$ks_nl${systemd_blocks%%"$ks_nl$ks_nl"*}
+    systemd_blocks=${systemd_blocks#*"$ks_nl$ks_nl"}
 }
 
 systemd_read_block() {
@@ -81,11 +88,29 @@ systemd_read_block() {
         return
     fi
     systemd_read_state "$ks_value"
-    systemd_field ControlGroup
-    [ -z "$ks_value" ] || ks_set cgroup "$ks_value"
+    systemd_read_cgroup
     systemd_field MainPID
     [ "${ks_value:-0}" = 0 ] || ks_set roots "$ks_value"
     systemd_read_hold
+}
+
+# systemd forgets the cgroup of a stopped unit, though KillMode=process may have left children
+# in it. Its path follows from the slice: a-b.slice lies in a.slice.
+systemd_read_cgroup() {
+    systemd_field ControlGroup
+    [ -z "$ks_value" ] || { ks_set cgroup "$ks_value" && return; }
+    [ -z "$cgroup" ] || return 0
+    systemd_field Id && systemd_path=$ks_value
+    # A name that could clash with one of the kernel's files gets an underscore.
+    case $ks_value in _* | cgroup.* | cpu.* | cpuacct.* | cpuset.* | io.* | blkio.* | memory.* | devices.* | pids.*)
+        systemd_path=_$ks_value ;;
+    esac
+    systemd_field Slice && systemd_slice=${ks_value%.slice}
+    while [ -n "${systemd_slice#-}" ]; do
+        systemd_path=$systemd_slice.slice/$systemd_path
+        case $systemd_slice in *-*) systemd_slice=${systemd_slice%-*} ;; *) systemd_slice= ;; esac
+    done
+    [ -z "$ks_value" ] || ks_set cgroup "$systemd_top/$systemd_path"
 }
 
 systemd_read_state() {
@@ -199,7 +224,7 @@ systemd_note() {
         [ -z "$refused" ] || return 0
     fi
     systemd_filter_active "$systemd_triggers"
-    ks_set triggers "$systemd_active"
+    ks_set triggers "$systemd_triggers"
     for systemd_unit in $systemd_active; do ks_fact trigger "$systemd_unit"; done
     for systemd_unit in $systemd_doomed; do ks_fact dependent "$systemd_unit"; done
     [ -z "$systemd_doomed" ] || ks_remark "bound to it, so also stopped:$systemd_doomed"
@@ -215,24 +240,24 @@ systemd_stop() {
     systemd_call "$systemd_stopping" stop --no-block --job-mode=ignore-requirements
 }
 
-# Sets systemd_lasting and systemd_passing: the drop-in folders on disk and in memory.
+# Sets systemd_lasting and systemd_passing: the manager's unit folders on disk and in memory.
 systemd_folders() {
-    systemd_lasting=/etc/systemd/system/$m_unit.d systemd_passing=/run/systemd/system/$m_unit.d
+    systemd_lasting=/etc/systemd/system systemd_passing=/run/systemd/system
     [ -n "$m_user" ] && ks_account "$m_user" || return 0
-    systemd_lasting=$ks_home/.config/systemd/user/$m_unit.d
-    systemd_passing=/run/user/$ks_login_uid/systemd/user/$m_unit.d
+    systemd_lasting=$ks_home/.config/systemd/user systemd_passing=/run/user/$ks_login_uid/systemd/user
 }
 
-# As the unit's user, so that a link in that user's home leads root nowhere.
+# systemd_write_hold FOLDER FILE, as the unit's user, so that a link in that user's home leads
+# root nowhere. The first line tells a release whose hold this is.
 systemd_write_hold() {
     # shellcheck disable=SC2016
     ks_as "$m_user" sh -c '
         umask 022
         [ -s "$1/$2" ] && exit
-        mkdir -p -- "$1" && printf "%s\n" "$3" "[Unit]" "ConditionPathExists=!/" >"$1/$2" && exit
+        mkdir -p -- "$1" && printf "%s\n" "# Holds $3" "$4" "[Unit]" "ConditionPathExists=!/" >"$1/$2" && exit
         rm -f -- "$1/$2"
         exit 1
-    ' sh "$1" "$systemd_drop_in" '# Halted. `killswitch resume` removes this file.' 2>/dev/null
+    ' sh "$1" "$2" "$m_unit" '# `killswitch resume` removes this file.' 2>/dev/null
 }
 
 # A drop-in does nothing until a reload, and until then a trigger may start the unit again.
@@ -240,15 +265,25 @@ systemd_hold() {
     for systemd_id; do
         ks_load "$systemd_id"
         systemd_folders
-        systemd_write_hold "$systemd_lasting" && continue
-        if systemd_write_hold "$systemd_passing"; then
-            ks_set fault "held only until a reboot: cannot write $systemd_lasting"
+        systemd_hold_triggers
+        systemd_write_hold "$systemd_lasting/$m_unit.d" "$systemd_drop_in" && continue
+        if systemd_write_hold "$systemd_passing/$m_unit.d" "$systemd_drop_in"; then
+            ks_set fault "held only until a reboot: cannot write $systemd_lasting/$m_unit.d"
         else
-            ks_set fault "not held: cannot write $systemd_lasting; set sudo: true"
+            ks_set fault "not held: cannot write $systemd_lasting/$m_unit.d; set sudo: true"
         fi
     done
     systemd_call '' daemon-reload || systemd_fault_all "not held: $systemd_said" "$@"
     systemd_stop "$@"
+}
+
+# After a reboot a trigger would fire at the held unit until it failed with trigger-limit-hit.
+# The unit's own hold does not depend on this one.
+systemd_hold_triggers() {
+    ks_get triggers
+    for systemd_unit in $ks_value; do
+        systemd_write_hold "$systemd_lasting/$systemd_unit.d" "$systemd_trigger_drop_in"
+    done
 }
 
 systemd_fault_all() {
@@ -262,18 +297,27 @@ systemd_fault_all() {
 
 systemd_kill() { systemd_call "$m_unit" kill -s KILL; }
 
+# Prints the holds that it could not remove.
+systemd_remove_holds() {
+    # shellcheck disable=SC2016
+    ks_as "$m_user" sh -c '
+        for hold in "$1"/*.d/"$5" "$1/$3.d/$4" "$2/$3.d/$4"; do
+            [ -e "$hold" ] || continue
+            case $hold in */"$5") read -r first <"$hold" && [ "$first" = "# Holds $3" ] || continue ;; esac
+            rm -f -- "$hold"
+            rmdir -- "${hold%/*}"
+            [ ! -e "$hold" ] || printf " %s" "$hold"
+        done
+    ' sh "$systemd_lasting" "$systemd_passing" "$m_unit" "$systemd_drop_in" "$systemd_trigger_drop_in" 2>/dev/null
+}
+
 systemd_release() {
     ks_has systemctl || return 0
     for systemd_id; do
         ks_load "$systemd_id"
         systemd_folders
-        # shellcheck disable=SC2016
-        ks_as "$m_user" sh -c '
-            rm -f -- "$1/$3" "$2/$3"
-            rmdir -- "$1" "$2"
-            [ ! -e "$1/$3" ] && [ ! -e "$2/$3" ]
-        ' sh "$systemd_lasting" "$systemd_passing" "$systemd_drop_in" 2>/dev/null ||
-            ks_set fault "cannot remove $systemd_lasting/$systemd_drop_in; set sudo: true"
+        systemd_left=$(systemd_remove_holds) || systemd_left=" $systemd_lasting/$m_unit.d/$systemd_drop_in"
+        [ -z "$systemd_left" ] || ks_set fault "cannot remove$systemd_left; set sudo: true"
     done
     systemd_call '' daemon-reload || systemd_fault_all "cannot reload systemd: $systemd_said" "$@"
     for systemd_id; do
