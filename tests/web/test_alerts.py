@@ -220,3 +220,12 @@ def test_a_halt_that_cannot_begin_is_a_503_and_the_retry_halts(rig, receiver):
     assert words(rig.alert(RUNAWAY)) == (503, ["failed"])
     wait_until(lambda: remarks(receiver, "NOT HALTED"), "the notice")
     assert rig.write().alert(RUNAWAY).status == 202
+
+
+def test_a_storm_of_remarks_does_not_pile_up_behind_a_dead_notifier(rig, receiver):
+    receiver.answers = [(429, {"Retry-After": "30"})]
+    rig.start(rules=[{**RULES[1], "dry_run": True}], notify=chat(receiver))
+    for number in range(25):
+        rig.alert(group(alert(desk=str(number))))
+    wait_until(lambda: sum("not sent" in line for line in rig.said) == 5, "the surplus to be dropped")
+    assert len(Journal("prod").read_log(None)) == 25

@@ -123,3 +123,17 @@ def test_bodies_that_await_their_signature_share_a_budget_and_the_largest_goes(r
     large, small = connect(head + b" " * 90_000), connect(head + b" " * 20_000)
     assert wait_until(lambda: len(left := still_open([large, small])) == 1 and left, "one to go") == [small]
     assert rig.said == []
+
+
+@pytest.mark.parametrize("stays", [True, False], ids=["client-stays", "client-leaves"])
+def test_a_halt_runs_to_its_end_when_serve_is_stopped(rig, connect, stays):
+    hook = {"level": "trading", "when": "before", "run": "sleep 0.3", "timeout": "30s"}
+    head = f"POST /api/halt HTTP/1.0\r\nAuthorization: Bearer {TOKENS['ana']}\r\nContent-Length: 12\r\n\r\n"
+    rig.start(hooks={"first": hook})
+    client = connect(head.encode() + b'{"level": 2}')
+    wait_until(lambda: rig.activity.runs, "the halt to begin")
+    if not stays:
+        client.close()
+    rig.stop()
+    assert not stays or client.recv(100).startswith(b"HTTP/1.0 200")
+    assert (rig.running(), rig.activity.runs[0].result.success) == (EVERYONE - TRADERS, True)

@@ -44,9 +44,11 @@ async def running(host: Host, listener: socket.socket, tls: ssl.SSLContext | Non
         admitting.cancel()
         await asyncio.wait([admitting])
         listener.close()
+        await context.door.clear(trusted_too=False)
         await context.finish()
-        await context.door.close()
+        host.activity.notify()  # Ends the pages' long polls.
         await runner.cleanup()
+        await context.door.clear(trusted_too=True)
 
 
 def _application(context: Context) -> web.Application:

@@ -74,10 +74,11 @@ class Door:
             loop.remove_reader(listener)
             sweeper.cancel()
 
-    async def close(self) -> None:
-        """Drop every connection."""
+    async def clear(self, *, trusted_too: bool) -> None:
+        """Drop connections, without waiting for their clients."""
         for visitor in list(self._visitors.values()):
-            self._evict(visitor)
+            if trusted_too or not visitor.trusted:
+                self._evict(visitor)
         await asyncio.gather(*self._greetings)
         await asyncio.sleep(0)
 
