@@ -1,0 +1,91 @@
+"""The text of a new inventory."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from killswitch.init.entries import Entry, flow
+from killswitch.inventory.sections.servers import Login
+from killswitch.text import fold, printable
+
+_TEXT = """\
+# What killswitch stops, and where. After each change, run `killswitch check` and `killswitch drill`.
+version: 1
+name: {name}
+
+# Levels 3 and 4 ask for the PIN; `killswitch pin` hashes a new one. Level 4 also asks for a phrase.
+pin_hash: {pin_hash}
+# confirmation: {confirmation}
+
+# live_drills: true  # Allows `drill --live`, which really halts. For staging.
+# timing: {{grace: 2s, settle: 500ms, deadline: 10s}}
+
+# Defaults for every server. ~/.ssh/config applies beneath them. A halt writes to `dir`
+# (/var/lib/killswitch) and stops other users' daemons, so log in as root or set `sudo: true`.
+{ssh}
+
+# Keys: address, port, user, identity_file, known_hosts, jump, sudo, dir, groups, local.
+servers:
+{servers}
+
+# Each daemon needs a role, which decides the level that stops it:
+#   trading (2), agent (3), service (4), or protected (never).
+daemons:
+{daemons}
+
+# Where level 4 revokes tokens. If you keep any, replace `none` with entries like this one.
+registries: none
+  # agents: {{server: {server}, sqlite: /var/lib/app/registry.db, table: tokens, column: hash}}
+
+# The secrets that level 4 locks away.
+env_files:
+  # - {{servers: all, path: /srv/bots/*/.env}}
+"""
+_EXAMPLES = (
+    "  # btc-bot: {servers: all, role: trading, assets: [BTC-USD], systemd: btc-bot.service}",
+    "  # scribe: {servers: all, role: agent, docker: scribe}",
+    "  # api: {servers: all, role: service, process: {match: '^/srv/api/run( |$)', start: /srv/api/run}}",
+    "  # watchdog: {servers: all, role: protected, systemd: watchdog.service}",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Draft:
+    """A new inventory. `daemons` holds comment lines, in place of the examples."""
+
+    name: str
+    servers: dict[str, Entry]
+    pin_hash: str = "none"
+    left_out: tuple[str, ...] = ()
+    daemons: tuple[str, ...] = ()
+
+    def text(self) -> str:
+        shared = _shared(self.servers.values())
+        notes = [f"  # Left out: {printable(note)}" for note in self.left_out]
+        return _TEXT.format(
+            name=flow(self.name),
+            pin_hash=self.pin_hash,
+            confirmation=flow(f"SHUTDOWN {self.name.upper()}"),
+            ssh=f"ssh: {flow(shared)}" if shared else "# ssh: {user: ops, sudo: true}",
+            servers="\n".join([*_server_lines(self.servers, shared), *notes]),
+            daemons="\n".join(self.daemons or _EXAMPLES),
+            server=flow(next(iter(self.servers))),
+        )
+
+
+def _shared(entries: Iterable[Entry]) -> Entry:
+    first, *others = entries
+    keys = (field.name for field in dataclasses.fields(Login))
+    return {
+        key: first[key] for key in keys if key in first and all(one.get(key) == first[key] for one in others)
+    }
+
+
+def _server_lines(servers: dict[str, Entry], shared: Entry) -> Iterator[str]:
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name, entry in servers.items():
+        alike[flow({key: value for key, value in entry.items() if key not in shared})].append(name)
+    for keys, names in alike.items():
+        for name in fold(names, ":"):
+            # Outside [...] and {...}, a range needs no quotes.
+            yield f"  {name if '[' in name and not name.startswith('[') else flow(name)}: {keys}"

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def without_ansible(monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")

@@ -1,0 +1,1 @@
+ansible_private_key_file: /keys/bots
