@@ -25,8 +25,8 @@ Advance = Callable[[str, set[int]], set[int]]
 class _Piece(NamedTuple):
     text: str
     advance: Advance
-    anchors: frozenset[str] = frozenset()
-    """Which of ^ and $ it holds anywhere."""
+    marks: frozenset[str] = frozenset()
+    """Which of ^, $ and * (for any endless repeat) it holds anywhere."""
 
     def finds(self, line: str, first: int = 0) -> bool:
         return bool(self.advance(line, set(range(first, len(line) + 1))))
@@ -94,7 +94,7 @@ class _Parser:
             raise ValueError(
                 r"a group or a side of | is empty; write (x)? for an optional part, \| for a bar"
             )
-        if any("^" in one.anchors for one in pieces[1:]) or any("$" in one.anchors for one in pieces[:-1]):
+        if any("^" in one.marks for one in pieces[1:]) or any("$" in one.marks for one in pieces[:-1]):
             raise ValueError(r"^ can only come first and $ only last; write \^ or \$ for the character")
         return _chain(pieces)
 
@@ -131,7 +131,7 @@ class _Parser:
             raise ValueError(
                 f"POSIX has no lazy or doubled repeats; remove the {self.rest[0]} after {found[0]}"
             )
-        if piece.anchors:
+        if piece.marks - {"*"}:
             raise ValueError(f"^ and $ cannot be repeated or optional; move them out from under {found[0]}")
         most = found[1] or found[3]
         bounds = _BOUNDS.get(found[0]) or (int(found[1] or found[2] or 0), int(most) if most else None)
@@ -151,14 +151,14 @@ def _chain(pieces: list[_Piece]) -> _Piece:
         return at
 
     text = _bounded("".join(piece.text for piece in pieces))
-    return _Piece(text, advance, frozenset().union(*(piece.anchors for piece in pieces)))
+    return _Piece(text, advance, frozenset().union(*(piece.marks for piece in pieces)))
 
 
 def _either(pieces: list[_Piece]) -> _Piece:
     return _Piece(
         _bounded("|".join(piece.text for piece in pieces)),
         lambda line, at: set().union(*(piece.advance(line, at) for piece in pieces)),
-        frozenset().union(*(piece.anchors for piece in pieces)),
+        frozenset().union(*(piece.marks for piece in pieces)),
     )
 
 
@@ -171,11 +171,16 @@ def _repeat(piece: _Piece, least: int, most: int | None) -> _Piece:
         # mawk backtracks, and can take for ever over this.
         raise ValueError(f"{piece.text} can be empty and is repeated; remove the inner * or ?")
     if most is None:
-        endless = _Piece(piece.text + "*", lambda line, at: _closure(piece, line, at))
+        if "*" in piece.marks:
+            # mawk 1.3.4 loses its place in a loop within a loop, and misses lines that match.
+            raise ValueError(
+                f"{piece.text} holds * or + and is repeated without end; bound one, as in {{0,9}}"
+            )
+        endless = _Piece(piece.text + "*", lambda line, at: _closure(piece, line, at), frozenset("*"))
         whole = _chain([piece] * least + [endless])
         return whole._replace(text=piece.text * least + "+") if least else whole
     # Nested, not x?x?x?, which a backtracking awk tries in every combination.
-    optional = _Piece(piece.text + "?", lambda line, at: at | piece.advance(line, at))
+    optional = _Piece(piece.text + "?", lambda line, at: at | piece.advance(line, at), piece.marks)
     spare = most - least
     whole = _chain([piece] * least + [optional] * spare)
     nested = f"({piece.text}" * (spare - 1) + optional.text + ")?" * (spare - 1) if spare else ""

@@ -71,12 +71,12 @@ def accepted(source):
         return patterns.portable(source)
     except ValueError as error:
         refusal = str(error)
-    assert "can be empty and is repeated" in refusal
+    assert "and is repeated" in refusal
     return None
 
 
 @needs("mawk", "gawk", "busybox", "original-awk")
-@settings(max_examples=int(os.environ.get("PATTERN_ROUNDS", "20")))
+@settings(max_examples=20)
 @given(st.randoms(use_true_random=True))
 def test_four_awks_agree_with_grep(random):
     sources = ["|".join(branch(random, 0) for _ in range(random.choice([1, 1, 2]))) for _ in range(20)]
@@ -128,6 +128,8 @@ def test_digits_and_wide_characters_match_in_every_awk(awk):
         ("^bot{3,2}", "out of order"),
         ("^bot|", "is empty"),
         ("^bot(a*)*", "is repeated"),
+        (r"^(\.*[ab]{1,3}\.*)+$", "without end"),
+        ("^bot(-(a+)?)*", "without end"),
         ("^bot$+", "cannot be repeated"),
         ("^/srv/${APP}", "nothing to repeat"),
         ("^/srv/$APP", "only last"),
