@@ -1,9 +1,14 @@
 """Finds the subcommand, and turns whatever goes wrong into a message and an exit code."""
 
+import contextlib
 import os
+import shutil
 import sys
+import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -21,6 +26,19 @@ _EXAMPLES = """
     killswitch resume
     killswitch demo
 """
+
+
+class _Help(click.HelpFormatter):
+    """Fits a phone. click's own assumes 50 columns or more."""
+
+    def __init__(self, width: int | None = None, max_width: int | None = None) -> None:
+        super().__init__(width=width or max(min(shutil.get_terminal_size().columns, 80), 30))
+
+    def write_dl(self, rows: Iterable[tuple[str, str]], col_max: int = 30, col_spacing: int = 2) -> None:
+        super().write_dl(list(rows), col_max if self.width >= 60 else 6, col_spacing)
+
+
+click.Context.formatter_class = _Help
 
 
 class _Subcommands(click.Group):
@@ -77,12 +95,29 @@ def dispatch(arguments: list[str]) -> int:
     """Run the command line. Nothing escapes as a traceback."""
     run = Invocation(as_json="--json" in arguments)
     try:
-        code = int(_root.main(arguments, "killswitch", standalone_mode=False, obj=run) or 0)
+        with _without_tracebacks(run):
+            code = int(_root.main(arguments, "killswitch", standalone_mode=False, obj=run) or 0)
     except Exception as error:
         run.json |= "--json" in arguments
         code = _explain(run, error)
     run.outbox.flush()
     return code
+
+
+@contextlib.contextmanager
+def _without_tracebacks(run: Invocation) -> Iterator[None]:
+    """An error on another thread, or in a finaliser, passes by every `except`."""
+
+    def warn(failure: Any) -> None:
+        run.stderr.say(f"Warning: unexpected {failure.exc_type.__name__}: {failure.exc_value}", Tone.WARN)
+
+    usual = threading.excepthook, sys.unraisablehook
+    if not os.environ.get("KILLSWITCH_DEBUG"):
+        threading.excepthook = sys.unraisablehook = warn
+    try:
+        yield
+    finally:
+        threading.excepthook, sys.unraisablehook = usual
 
 
 def _explain(run: Invocation, error: Exception) -> int:

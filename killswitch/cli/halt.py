@@ -60,7 +60,7 @@ def halt(
       1 asset    trading in these assets
       2 trading  all trading
       3 agents   and every agent (PIN)
-      4 all      and services, tokens and
+      4 all      and services, tokens,
                  env files (PIN, phrase)
 
     Running it again is safe: that is how you retry.

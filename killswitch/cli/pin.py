@@ -14,7 +14,7 @@ from killswitch.model import UsageError
     """
 )
 def pin(run: Invocation) -> int:
-    """Hash a PIN for the inventory.
+    """Hash a PIN for `pin_hash`.
 
     Asks twice, or reads KILLSWITCH_PIN, and prints the value for `pin_hash` alone on stdout.
     """

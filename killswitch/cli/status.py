@@ -17,7 +17,7 @@ from killswitch.report.status import status_lines
 @only_option
 @last_good_option
 def status(run: Invocation, only: tuple[str, ...], last_good: bool) -> int:
-    """Ask the servers what is halted.
+    """Show what is really halted.
 
     Shows the active halts, who made them and why, and each daemon's real state. Exits 1 if anything
     that should be down is not known to be, or if a resume is unfinished.

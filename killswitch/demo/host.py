@@ -59,7 +59,9 @@ async def _serve(world: World) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with EmbeddedServers(world.folder) as sshd:
         ports = {name: await sshd.start(world.folder / name, world.environment()) for name in SERVERS}
-        world.inventory.write_text(yaml.safe_dump(_inventory(world, sshd, ports), sort_keys=False))
+        world.inventory.write_text(
+            yaml.safe_dump(_inventory(world, sshd, ports), sort_keys=False, width=1000)
+        )
         while (order := await _next_order()) not in ([], ["keep"]):
             verb, server = order
             if verb == "down":

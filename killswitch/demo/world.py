@@ -130,11 +130,11 @@ class World:
 
     def end_daemons(self) -> None:
         """Kill those that are alive. One that is only starting finds `start` gone, and leaves by itself."""
-        for name in DAEMONS:
-            (self.home(name) / "start").unlink(missing_ok=True)
         for pid in self.pids().values():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+        for name in DAEMONS:
+            (self.home(name) / "start").unlink(missing_ok=True)
         eventually(lambda: not self.pids())
 
 

@@ -37,7 +37,8 @@ def rows(line: Line, width: int | None = None) -> list[str]:
     first, *words = text[margin:].split(" ")
     broken = [" " * margin + first]
     for word in words:
-        if len(broken[-1]) + 1 + len(word) <= width:
+        fits_nowhere = len(word) > width  # A path, which the terminal will have to break in any case.
+        if fits_nowhere or len(broken[-1]) + 1 + len(word) <= width:
             broken[-1] += " " + word
         elif word:
             broken.append(" " * max(margin, 2) + word)

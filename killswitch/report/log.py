@@ -29,7 +29,8 @@ def audit_lines(entries: Iterable[Entry]) -> Iterator[Line]:
     """Each entry under its time. A log outlives versions and crashes, so no field is taken on trust."""
     for entry in entries:
         yield Line(f"{_time(entry)} {_title(entry)}", Tone.STRONG)
-        for key, label in _FIELDS.items():
+        fields = _FIELDS | {"released": "would release"} if entry.get("dry_run") else _FIELDS
+        for key, label in fields.items():
             if value := entry.get(key):
                 text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
                 yield Line(f"  {label} {text}" if label else f"  {text}")
@@ -47,10 +48,12 @@ def timeline_lines(entries: Iterable[Entry]) -> Iterator[Line]:
             str(entry.get("detail") or ""),
         )
         servers.setdefault(key, []).append(str(entry.get("server")))
-    above = None
+    above = ("", "")
     for (time, halt_id, event, detail), where in servers.items():
-        if above != (time, halt_id):
-            yield Line(f"{time} {halt_id}", Tone.STRONG)
+        if halt_id != above[1]:
+            yield Line(f"Halt {halt_id}", Tone.STRONG)
+        if (time, halt_id) != above:
+            yield Line(time)
         above = (time, halt_id)
         yield Line(f"  {names(where)} {event}" + (f": {detail}" if detail else ""))
 
@@ -61,6 +64,8 @@ def _time(entry: Entry) -> str:
 
 def _title(entry: Entry) -> str:
     event = str(entry.get("event")).replace("_", " ")
+    if event in ("dry run", "refused") and entry.get("action"):
+        event = f"{entry['action']} ({event})"
     level = next((level for level in Level if level and level == entry.get("level")), None)
     return f"{event}: {level.title}" if level else event
 
@@ -73,4 +78,5 @@ def _outcome(entry: Entry) -> list[Line]:
         lines = []
     if error := entry.get("error"):
         return [*lines, Line(str(error), Tone.BAD)]
-    return lines or ([Line("succeeded", Tone.GOOD)] if entry.get("success") else [])
+    succeeded = entry.get("success") and not entry.get("dry_run")
+    return lines or ([Line("succeeded", Tone.GOOD)] if succeeded else [])

@@ -15,7 +15,6 @@ _ROLES = (
 _KINDS = {
     Kind.VENUE: "cancel orders",
     Kind.REGISTRY: "revoke tokens",
-    Kind.ENV_FILE: "lock env files",
     Kind.HOOK: "run hooks",
 }
 
@@ -29,4 +28,6 @@ def stakes(level: Level, plan: Sequence[Step], roles: Mapping[str, Role]) -> lis
         if targets := [step.name for step in plan if step.kind is kind]:
             acts.append((act, targets))
     lines = [Line(f"  {act}: {names(found, limit=6) or 'gates only'}") for act, found in acts]
+    if files := sum(step.kind is Kind.ENV_FILE for step in plan):
+        lines.append(Line(f"  lock env files: {files}"))
     return [Line(f"This {level.title} on {servers} will", Tone.STRONG), *lines]

@@ -20,7 +20,7 @@ _PLANS = {
     Kind.RECORD: ("Close the gates on", "Release the halt on"),
 }
 _TOTALS = {
-    Kind.DAEMON: ("Stopped", "Restored"),
+    Kind.DAEMON: ("Stopped", "Daemons restored:"),
     Kind.VENUE: ("Venues cleared:", "Venues reopened:"),
     Kind.REGISTRY: ("Registries revoked:", "Registries restored:"),
     Kind.ENV_FILE: ("Env files locked:", "Env files unlocked:"),
@@ -32,7 +32,7 @@ _TOTALS = {
 def target(step: Step) -> str:
     """What the step acts on, with its kind where the name alone would not say."""
     if step.kind is Kind.RECORD:
-        return "record"
+        return "record" if step.server else step.name
     return step.name if step.kind in (Kind.DAEMON, Kind.ENV_FILE) else f"{step.kind} {step.name}"
 
 
@@ -108,7 +108,9 @@ def total_lines(steps: Sequence[Step], *, halting: bool = True) -> list[Line]:
     lines: list[Line] = []
     for kind, verbs in _TOTALS.items():
         due = [step for step in steps if step.kind is kind and not step.spared]
-        if due and (kind is not Kind.RECORD or not lines):
+        if kind is Kind.RECORD:  # Worth a line only if nothing else was due.
+            due = [step for step in due if step.server and not lines]
+        if due:
             verified = [step for step in due if step.status in _VERIFIED]
             asides = _asides(verified) if halting and kind is Kind.DAEMON else []
             lines.append(Line(", ".join([f"{verbs[not halting]} {len(verified)} of {len(due)}", *asides])))

@@ -33,6 +33,7 @@ def test_an_asset_that_nobody_trades_fails_and_names_the_nearest(desk):
     screen = desk.run("halt", "asset", "BTC-UDS").expect(1).stdout
 
     assert screen.count("BTC-USD") == 1
+    assert "Servers with gates closed: 1 of 1" in screen
     assert "--wait" not in screen
     assert desk.running() == EVERYTHING
 

@@ -3,14 +3,16 @@ import re
 import shlex
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import click
 import pytest
-from killswitch.switch import KillSwitch
 
 from killswitch.cli._app import _root
 from killswitch.cli._invocation import Invocation
+from killswitch.cli._progress import Progress
+from killswitch.switch import KillSwitch
 from tests.cli.desk import EVERYTHING
 
 OWN = ["halt", "status", "resume", "check", "pin", "log", "demo"]
@@ -66,6 +68,13 @@ def test_each_example_in_the_help_parses_and_each_option_is_documented(desk, nam
     assert [option for option in options if not re.search(rf"{option}\b", DOCS.read_text())] == []
 
 
+@pytest.mark.parametrize("name", OWN)
+def test_the_help_fits_a_phone(desk, monkeypatch, name):
+    monkeypatch.setenv("COLUMNS", "40")
+
+    assert [row for row in desk.run(name, "--help").stdout.splitlines() if len(row) > 40] == []
+
+
 def test_the_version_is_printed(desk):
     assert re.fullmatch(r"killswitch \d+\.\d+\S*\n", desk.run("--version").expect(0).stdout)
 
@@ -79,6 +88,22 @@ def test_a_bug_is_one_line_unless_the_traceback_is_asked_for(desk, monkeypatch):
 
     monkeypatch.setenv("KILLSWITCH_DEBUG", "1")
     assert "Traceback" in desk.run("status").expect(1).stderr
+
+
+def test_a_bug_in_the_live_view_does_not_stop_a_halt(desk, monkeypatch):
+    def enter(progress):
+        thread = threading.Thread(target=lambda: 1 / 0)
+        thread.start()
+        thread.join()
+        return progress
+
+    monkeypatch.setattr(Progress, "__enter__", enter)
+
+    assert (
+        desk.run("halt", "trading").expect(0).stderr
+        == "Warning: unexpected ZeroDivisionError: division by zero\n"
+    )
+    assert "btc" not in desk.running()
 
 
 def test_a_stray_task_or_callback_does_not_cost_the_result(capfd):

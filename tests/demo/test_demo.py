@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -32,13 +31,12 @@ def is_clean(folder):
 
 
 @pytest.fixture
-def temp(tmp_path, monkeypatch):
-    folder = tmp_path / "it's (a) $temp+ é"
-    folder.mkdir()
-    monkeypatch.setenv("TMPDIR", str(folder))
-    monkeypatch.setattr(tempfile, "tempdir", None)
-    yield folder
-    shutil.rmtree(folder)
+def temp(monkeypatch):
+    """Not in pytest's own folder, which only its owner can enter."""
+    with tempfile.TemporaryDirectory(prefix="it's (a) $temp+ é") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", None)
+        yield Path(folder)
     wait_until(lambda: not processes(folder), "the demo's processes to end")
 
 
@@ -68,7 +66,7 @@ def test_the_demo_needs_no_root_and_leaves_the_users_things_alone(temp, tmp_path
 
 def test_a_kept_fleet_takes_commands_until_its_folder_is_removed(temp):
     done = subprocess.run([*DEMO, "--keep"], capture_output=True, text=True, check=True)
-    lines = done.stdout.splitlines()
+    lines = done.stdout.partition("Try:")[2].splitlines()
     assert any("btc-bot" in line for line in processes(temp).values())
 
     subprocess.run(

@@ -61,12 +61,19 @@ def test_log_entries_of_any_shape_are_shown():
     ]
 
 
+def test_a_dry_run_is_never_logged_as_a_release():
+    entry = {"at": "", "event": "dry_run", "action": "resume", "dry_run": True, "success": True}
+
+    assert plain(audit_lines([entry | {"released": ["h1"]}])) == "Z resume (dry run)\n  would release h1"
+
+
 def test_the_timeline_folds_what_servers_did_in_the_same_second():
     entry = {"at": "2026-01-02T03:04:05Z", "halt_id": "h1", "event": "stopped", "detail": "bot"}
     entries = [entry | {"server": "a1"}, entry | {"server": "a2"}, entry | {"server": "a1", "detail": "api"}]
 
     assert plain(timeline_lines(entries)).split("\n") == [
-        "2026-01-02 03:04:05Z h1",
+        "Halt h1",
+        "2026-01-02 03:04:05Z",
         "  a[1-2] stopped: bot",
         "  a1 stopped: api",
     ]
