@@ -112,6 +112,10 @@ def make(inventory: Inventory, halt: Halt) -> Plan:
     actions = tuple(_actions(inventory, halt, scope))
     skipped = [step.name for step in _actions(inventory, halt, select(inventory, ())) if step not in actions]
     warnings += [f"--only leaves out {', '.join(skipped)}"] if skipped else []
+    if scope.venues and any(
+        stops(halt, d) and not set(d.servers) <= set(scope.servers) for d in _traders(inventory)
+    ):
+        warnings.append("trading daemons outside --only go on running, and may place more orders")
     return Plan(servers, actions, tuple(faults), _left_running(inventory, halt, scope), tuple(warnings))
 
 

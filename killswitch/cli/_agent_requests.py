@@ -1,8 +1,5 @@
 """Puts a `killswitch agent` request, and shows the reply."""
 
-import getpass
-import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -56,11 +53,9 @@ def local_journal(run: Invocation) -> "tuple[Journal, list[str]]":
 
 def who() -> str:
     """The person at the keyboard, as `user@host`."""
-    try:
-        user = os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):
-        user = str(os.getuid())
-    return f"{user}@{socket.gethostname().partition('.')[0]}"
+    from killswitch.switch.requests import login
+
+    return login()
 
 
 def lock_time(_: click.Context, __: click.Parameter, text: str) -> float:

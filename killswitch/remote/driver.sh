@@ -4,13 +4,14 @@
 
 # ks_begin IDS writes the record and the holds. It fails only if this id was released here.
 ks_begin() {
+    ks_new_folder=
+    [ -d "$ks_dir" ] || ks_new_folder=1
+    ks_make_folders
+    ks_take_turn halting
     if ks_is_released "$ks_halt"; then
         ks_emit refused
         return 1
     fi
-    ks_new_folder=
-    [ -d "$ks_dir" ] || ks_new_folder=1
-    ks_make_folders
     ks_record_status='done'
     [ ! -s "$ks_dir/halts/$ks_level-$ks_halt.json" ] || ks_record_status=already
     ks_write_record

@@ -9,7 +9,10 @@ from killswitch.remote import records
 from killswitch.remote.events import Event, decode
 from killswitch.remote.targets import Target, owner
 
-_NOTE_NAME = re.compile(rf"([0-9a-f]{{16}}|record)\.({records.HALT_ID.pattern})\.([0-9a-f]{{8}})(\.up)?")
+_NOTE_NAME = re.compile(
+    rf"([0-9a-f]{{16}}|record)\.({records.HALT_ID.pattern})\.([0-9a-f]{{8}})(?:(\.up)|\.fact\.(.*))?"
+)
+BUSY = "a halt is still at work there; resume again when it has finished"
 
 Fact = tuple[str, ...]
 
@@ -66,13 +69,15 @@ class Folder:
 def read(events: Sequence[Event], inventory_name: str) -> Folder:
     """The folder that these events describe."""
     names = {event.name for event in events}
-    folder, halts = Folder(whole="listed" in names and "unreadable" not in names), {}
+    folder, halts = Folder(whole="listed" in names and names.isdisjoint(("unreadable", "busy"))), {}
     for event in events:
         name = event.padded(1)[0]
         if event.name == "released":
             folder.released.update(name.removesuffix(".json") for name in event.fields)
         elif event.name == "unreadable":
             folder.faults.append(f"cannot read {name}; set sudo: true")
+        elif event.name == "busy":
+            folder.faults.append(BUSY)
         elif event.name == "record" and (halt := records.decode(name, "".join(event.fields[1:]))):
             halts[name] = halt
         elif event.name == "record":
@@ -88,7 +93,8 @@ def _note(named: re.Match[str], event: Event) -> Note:
     # A note that a full disk left empty gets its first line from a later try.
     described = [found for line in event.fields[1:] if (found := Target.from_note(line))]
     target, level = described[0] if described and described[0][0].key == note.key else (None, Level.NONE)
-    return replace(note, target=target, level=level, facts=tuple(filter(None, map(decode, event.fields[1:]))))
+    lines = [named[5].replace("%2F", "/")] if named[5] else event.fields[1:]
+    return replace(note, target=target, level=level, facts=tuple(filter(None, map(decode, lines))))
 
 
 def _sort_halts(folder: Folder, halts: Iterable[Halt], inventory_name: str) -> None:

@@ -5,7 +5,7 @@ A job numbers its targets from 0 in the order given, and its events name them by
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from killswitch.inventory import Timing
 from killswitch.model import Halt, Kind, Level, Role
@@ -13,7 +13,10 @@ from killswitch.remote.folder import Fact
 from killswitch.remote.script import Job, assign, quote
 from killswitch.remote.targets import Target, owner
 
-_BASE = ("lib/users.sh", "lib/targets.sh", "lib/scan.awk", "lib/scan.sh", "lib/store.sh", "lib/survey.sh")
+_BASE = (
+    *(f"lib/{name}.sh" for name in ("users", "targets", "scan", "store", "turns", "survey")),
+    "lib/scan.awk",
+)
 _SHARED_LANES = ("process", "systemd")
 """Managers whose verbs take many daemons at once. With the others, each daemon has its own lane."""
 _START_ORDER = (Role.SERVICE, Role.AGENT, Role.TRADING, Role.PROTECTED)
@@ -67,6 +70,7 @@ def halt_job(
         f"if ks_begin {' '.join(str(n) for n, _ in numbered if n not in spared)}; then",
         *acts,
         "fi",
+        "ks_end_turn",
         f"ks_survey_records {' '.join(map(quote, ask))}",
     ]
     needs = ("driver.sh", "lib/gated.sh") if spared else ("driver.sh",)
@@ -90,12 +94,13 @@ def release_job(
         assign(ks_releasing=" ".join(ids), ks_release=release, ks_owner=owner(inventory_name)),
         assign(ks_start_limit=_hundredths(start_limit)),
         *(_facts(n, undo.facts) for n, undo in enumerate(undos)),
-        "ks_begin_release",
+        "if ks_begin_release; then",
         *(f"ks_unlock {n}" for n in _env_files(numbered)),
         "ks_remove_records",
         _locate(site, targets) if stages else "",
         *(f"ks_lanes ks_release_lane {_lanes(stage)}" for stage in stages),
-        "ks_end_release",
+        "fi",
+        "ks_end_turn",
     ]
     starting = len(stages) * (start_limit + site.timing.settle + _SLACK)
     return _job(site, targets, extra, lines, ("driver.sh", "lib/release.sh"), site.timing.deadline + starting)
@@ -114,6 +119,33 @@ def survey_job(site: Site, targets: Sequence[Target], gated: Collection[str], as
         *(f"ks_survey_lock {n}" for n in _env_files(numbered)),
     ]
     return _job(site, targets, extra, lines, ("lib/gated.sh",), site.timing.deadline)
+
+
+def notes_job(site: Site, ask: Iterable[str]) -> Job:
+    """Read the state folder for a resume. The notes of a halt still at work would be incomplete."""
+    survey = survey_job(site, (), (), ask)
+    wait = f"ks_await_halts {_hundredths(site.timing.deadline / 2)} || ks_emit busy"
+    return replace(survey, body=f"{assign(ks_dir=site.dir)}\n{wait}\n{survey.body}")
+
+
+def preload(site: Site) -> tuple[str, ...]:
+    """The shell files that any halt on this server could need."""
+    managers = (_file(daemon) for daemon in site.daemons)
+    return tuple(dict.fromkeys([*_BASE, "driver.sh", "lib/gated.sh", "lib/envfile.sh", *managers]))
+
+
+def rehearsal_job(site: Site, targets: Sequence[Target], gated: Collection[str]) -> Job:
+    """Find out whether a halt of `targets` would work, and change nothing. Protected ones are only seen."""
+    numbered = list(enumerate(targets))
+    extra = {n: assign(spare=_flag(target.name in gated)) for n, target in numbered}
+    stages = _stages(numbered, lambda target: ())
+    lines = [
+        "ks_rehearse_folder\nks_survey_records\nks_survey_notes\nks_emit listed",
+        *(f"{_locate(site, targets)}\nks_lanes ks_rehearse_lane {_lanes(stage)}" for stage in stages),
+        *(f"ks_rehearse_lock {n}" for n in _env_files(numbered)),
+    ]
+    needs = ("lib/gated.sh", "lib/rehearse.sh", "lib/rehearse_managers.sh")
+    return _job(site, targets, extra, lines, needs, site.timing.deadline)
 
 
 def history_job(site: Site, halt_id: str) -> Job:

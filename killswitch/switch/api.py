@@ -174,7 +174,7 @@ class KillSwitch:
         # A start can take long, so a resume never uses the connections that are kept for halts.
         with self._context(len(self.inventory.servers), interrupt, kept=False) as context:
             reading, counted = await asyncio.gather(
-                read_fleet(context, list(self.inventory.servers)),
+                read_fleet(context, list(self.inventory.servers), settled=True),
                 tokens.census(context, () if restore_tokens else scope.registries),
             )
             resuming = Resuming(context, reading, wish, board)

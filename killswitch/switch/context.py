@@ -50,13 +50,13 @@ class Context:
         """Add a line to the result that does not change its verdict."""
         self.warnings.append(printable(warning))
 
-    async def ask_journal(self, work: Callable[[Journal], T], otherwise: T, wait: float = JOURNAL_WAIT) -> T:
-        """Use the journal on a thread of its own, because a disk can hang."""
+    async def ask_journal(self, work: Callable[[Journal], T], otherwise: T, wait: float | None = None) -> T:
+        """Use the journal on a thread of its own, because a disk can hang. A short `wait` ends quietly."""
         working = in_thread(lambda: work(self.journal))
-        await asyncio.wait([working], timeout=wait)
+        await asyncio.wait([working], timeout=wait or JOURNAL_WAIT)
         if working.done():
             return working.result()
-        if wait >= JOURNAL_WAIT:
+        if wait is None:
             self.warn(_JOURNAL_HANGS)
         return otherwise
 

@@ -23,7 +23,8 @@ async def check_pin(inventory: Inventory, level: Level, pin: str | None) -> str 
     if hashed is None:
         return NO_PIN_SET
     # scrypt is slow on purpose, and other halts share this loop.
-    return None if pin and await in_thread(lambda: verify_pin(pin, hashed)) else WRONG_PIN
+    right = await in_thread(lambda: verify_pin(pin or "", hashed))
+    return None if right else WRONG_PIN
 
 
 async def check_halt(

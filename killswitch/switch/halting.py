@@ -44,6 +44,7 @@ class Halting:
         self.signalled = asyncio.Event()
         """Set once the signals are out, so that slow imports cannot delay them."""
         self._released = False
+        self._unfenced: set[str] = set()
         self._tokens_due = asyncio.Event()
         self._unsignalled = {server.server.name for server in plan.servers}
         self._last_signal = 0.0
@@ -73,7 +74,7 @@ class Halting:
             )
             if servers or actions:
                 await asyncio.sleep(_RETRY_PAUSE)
-                released = await self._context.ask_journal(Journal.released, set())
+                released = await self._context.ask_journal(Journal.released, set[str]())
                 if self._released or self._halt.id in released:
                     self._context.warn("stopped retrying, because a resume has released this halt")
                     return
@@ -123,19 +124,21 @@ class Halting:
         self._released |= stopped.released
         if stopped.folder:
             self.folders[name] = stopped.folder
-        if stopped.at_large and plan.server.fence:
-            await self._fence(plan)
+        if plan.server.fence and not plan.server.retired:
+            await self._fence(plan, stopped.at_large)
 
-    async def _fence(self, plan: ServerPlan) -> None:
+    async def _fence(self, plan: ServerPlan, at_large: bool) -> None:
         from killswitch.actions.fence import fence
 
         step = Step(Kind.HOOK, "fence", plan.server.name, Status.PLANNED)
+        if not at_large:
+            if plan.server.name in self._unfenced:  # A retry has reached it after all.
+                self._board.put(replace(self._board.get(step), excused=True))
+            return
         self._board.expect([step])
         await self._act(step, lambda: fence(plan.server, self._context.inventory, self._halt))
-        fenced = self._board.get(step)
-        if not fenced.ok:
-            # The daemons' own steps carry the failure, and a later try may verify those.
-            self._board.put(replace(fenced, excused=True))
+        if not self._is_ok(step):
+            self._unfenced.add(plan.server.name)
             return
         for unverified in (now for now in map(self._board.get, plan.steps()) if not now.ok):
             detail = f"fenced: {unverified.detail}"

@@ -58,9 +58,8 @@ def notes(journal: Journal) -> dict[str, tuple[str, Note]]:
 
 def drop_notes(journal: Journal, undone: Collection[tuple[str, str]]) -> None:
     """Forget the notes whose undo was verified, each named by its server and file name."""
-    for key, (server, note) in notes(journal).items():
-        if (server, note.file_name) in undone:
-            journal.delete(_NOTES, key)
+    for key in [key for key, (server, note) in notes(journal).items() if (server, note.file_name) in undone]:
+        journal.delete(_NOTES, key)
 
 
 @dataclass

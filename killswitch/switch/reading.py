@@ -52,16 +52,21 @@ async def read_fleet(
     servers: Sequence[str],
     targets: Callable[[Server], Sequence[Target]] = lambda server: (),
     gated: Collection[str] = (),
+    *,
+    settled: bool = False,
 ) -> Reading:
-    """Survey these servers side by side, with the state of each one's `targets`."""
+    """Survey these servers side by side, with the state of each one's `targets`.
+
+    With `settled`, only the folders are read, and each only once no halt is at work there.
+    """
     inventory = context.inventory
     memory = await context.ask_journal(Memory.read, Memory())
     ask = [halt.id for halt in memory.active]
 
     async def survey(server: Server) -> Outcome:
-        return await context.fleet.run(
-            server, jobs.survey_job(context.site(server), targets(server), gated, ask)
-        )
+        site = context.site(server)
+        job = jobs.notes_job(site, ask) if settled else jobs.survey_job(site, targets(server), gated, ask)
+        return await context.fleet.run(server, job)
 
     surveyed = await asyncio.gather(*(survey(inventory.servers[name]) for name in servers))
     outcomes = dict(zip(servers, surveyed, strict=True))

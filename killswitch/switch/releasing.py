@@ -8,6 +8,7 @@ from killswitch.inventory import Server
 from killswitch.model import Halt, Kind, Status, Step
 from killswitch.plan import RECORD, ServerPlan
 from killswitch.remote import Event, jobs
+from killswitch.remote.folder import BUSY
 from killswitch.switch import undoing
 from killswitch.switch.board import Board
 from killswitch.switch.context import Context
@@ -66,6 +67,8 @@ async def release_server(context: Context, release: Release, signed: Halt, board
         number, word = event.padded(2)
         if event.name == "overtaken":
             overtaken.add(number)
+        elif event.name == "busy":
+            verdicts.close(Status.FAILED, BUSY)
         elif event.name == "undone":
             undone.add(number)
         elif event.name == "step" and number in overtaken:

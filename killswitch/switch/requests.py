@@ -42,7 +42,7 @@ def signature(actor: str | None, reason: str) -> Halt:
         new_id(),
         Level.NONE,
         "",
-        actor=(actor or _login())[:_LONGEST_TEXT],
+        actor=(actor or login())[:_LONGEST_TEXT],
         reason=(reason or "")[:_LONGEST_TEXT],
         started_at=timestamp(),
     )
@@ -71,7 +71,8 @@ def halt(
     return Halt(halt_id or signed.id, level, inventory.name, servers, assets, only, *who)
 
 
-def _login() -> str:
+def login() -> str:
+    """The person at the keyboard, as `user@host`."""
     try:
         user = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # A container's uid may have no name.

@@ -18,7 +18,7 @@ ks_holds_folder() {
 ks_gate_reads_here() {
     [ -n "$trees" ] || return 1
     for ks_tree in $trees; do
-        ks_members=${ks_tree#*/*/}/
+        ks_members=${ks_tree#*/}/
         until ks_holds_folder "${ks_members%%/*}"; do
             ks_members=${ks_members#*/}
             [ -n "$ks_members" ] || return 1

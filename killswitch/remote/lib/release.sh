@@ -22,38 +22,17 @@ ks_first_fact() {
 
 ks_take_first() { [ -n "$ks_value" ] || ks_value=${1-}; }
 
-# Two resumes at once would each start a copy of a daemon. A turn is an empty file named after
-# its shell and its time, so one left by a crash or a reboot is seen to be stale.
-ks_take_turn() {
-    ks_now
-    ks_turn=$ks_dir/undo/turn-$$-$ks_clock-$ks_nonce
-    while ks_create "$ks_turn" '' && ks_turn_is_contested; do
-        rm -f -- "$ks_turn"
-        ks_sleep $((5 + $$ % 17))
-        ks_now
-        ks_turn=$ks_dir/undo/turn-$$-$ks_clock-$ks_nonce
-    done
-}
-
-ks_turn_is_contested() {
-    for ks_file in "$ks_dir/undo"/turn-*-*-*; do
-        [ "$ks_file" != "$ks_turn" ] || continue
-        ks_rival=${ks_file##*/turn-} && ks_since=${ks_rival#*-} && ks_since=${ks_since%%-*}
-        case ${ks_rival%%-*}$ks_since in *[!0-9]*) continue ;; esac
-        ks_age=$((ks_clock - ks_since))
-        [ "$ks_age" -gt -200 ] && [ "$ks_age" -lt 12000 ] && kill -0 "${ks_rival%%-*}" 2>/dev/null && return 0
-        rm -f -- "$ks_file"
-    done
-    return 1
-}
-
+# The ids are released first: from then on no run of those halts can begin here.
 ks_begin_release() {
     ks_login_umask=$(umask)
     ks_make_folders
-    ks_take_turn
+    ks_await_resumes
     for ks_id in $ks_releasing; do
         ks_is_released "$ks_id" || ks_create "$ks_dir/released/$ks_id.json" "$ks_release$ks_nl"
     done
+    ks_await_halts "$ks_start_limit" && return
+    ks_emit busy
+    return 1
 }
 
 # Opens the gates. While a record stands, no daemon is started.
@@ -77,12 +56,10 @@ ks_remove_records() {
     fi
 }
 
-ks_end_release() { rm -f -- "$ks_turn" 2>/dev/null; }
-
 # ks_undone STATUS [DETAIL] drops the current target's notes, now that its undo is verified.
 ks_undone() {
     for ks_file in $notes; do
-        rm -f -- "$ks_dir/undo/$ks_file" "$ks_dir/undo/$ks_file.up" "$ks_dir/undo/$key.procs" 2>/dev/null
+        rm -f -- "$ks_dir/undo/$ks_file" "$ks_dir/undo/$ks_file".* "$ks_dir/undo/$key.procs" 2>/dev/null
         [ -e "$ks_dir/undo/$ks_file" ] || continue
         ks_verdict failed "undone, but cannot remove its note from $ks_dir/undo; make that writable"
         return
@@ -152,7 +129,7 @@ ks_start_nothing() {
     fi
 }
 
-# One that is up already is watched too: the halt may still be in its grace, about to kill it.
+# One that is up already is watched too: it may be about to exit.
 ks_start_wanted() {
     ks_set due "$((ks_clock + ks_start_limit))"
     if ks_is_up; then

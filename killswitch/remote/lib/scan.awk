@@ -35,7 +35,8 @@ function read_rules(    lines, count, i, field, id, items, n, j) {
     count = split(ENVIRON["KS_RULES"], lines, "\n")
     for (i = 1; i <= count; i++) {
         if (split(lines[i], field, "\t") < 7) continue
-        id = ids[++daemons] = field[1]
+        # As a number, daemon 0 would equal "no daemon".
+        id = ids[++daemons] = field[1] ""
         protected[id] = field[2] == "p"
         only_uid[id] = field[3]
         if (field[4] != "") { unit_group[id] = field[4] "/"; groups = 1 }
@@ -91,10 +92,11 @@ function from_threads(folder,    lister, line, tasks, i, text) {
     return text
 }
 
+# On a machine with both cgroup versions, the one that systemd does not use holds only "/".
 function read_group(folder,    path, line, found) {
     path = folder "/cgroup"
     while ((getline line < path) > 0)
-        if (sub(/^[0-9]+:name=systemd:/, "", line) || (found == "" && sub(/^0::/, "", line))) found = line
+        if (sub(/^([0-9]+:name=systemd|0:):/, "", line) && length(line) > length(found)) found = line
     close(path)
     return found "/"
 }
@@ -199,9 +201,26 @@ function owns(id, pid) {
     return index(owner[pid] " ", " " id " ")
 }
 
-# The command that asks for the halt may quote a daemon's name in its reason.
+# Above the script stand its own login and sudo, and perhaps the command that asked for the
+# halt, which may quote a daemon's name in its reason.
 function is_our_caller(pid) {
-    return command[pid] ~ /killswitch( .*)? (halt|status|resume|drill|serve)/
+    return command[pid] ~ /sh -s$/ || command[pid] ~ /killswitch( .*)? (halt|status|resume|drill|serve)/
+}
+
+# The topmost matching processes, each with its uid. When su or sudo matches too, the daemon is
+# what it runs: otherwise it would come back as root.
+function mains_of(id,    j, pid, up, wrapped, found) {
+    for (j = 1; j <= total; j++) {
+        pid = order[j]
+        if (short[pid] !~ /^(su|sudo|doas|runuser)$/) continue
+        for (up = pid; owns(id, up); up = parent[up]) wrapped[up] = 1
+    }
+    for (j = 1; j <= total; j++) {
+        pid = order[j]
+        if (!owns(id, pid) || direct[pid] == "" || (pid in wrapped)) continue
+        if (!owns(id, parent[pid]) || (parent[pid] in wrapped)) found = found " " pid "/" (uid_of(pid) + 0)
+    }
+    return substr(found, 2)
 }
 
 function report(    i, j, id, pid, pids, known, top, tree, tops, trees, n, name, higher, guarded, shared) {
@@ -226,12 +245,13 @@ function report(    i, j, id, pid, pids, known, top, tree, tops, trees, n, name,
             if (guard[pid] != "" && guard[pid] != id && (id in unit_group) && index(group[pid], unit_group[id]) == 1)
                 shared = guard[pid]
         }
-        # A tree is its top process, that one's uid, then all its members.
-        for (j = 1; j <= n; j++) trees = trees " " tops[j] "/" (uid_of(tops[j]) + 0) tree[tops[j]]
+        # A tree is its top process, then all its members.
+        for (j = 1; j <= n; j++) trees = trees " " tops[j] tree[tops[j]]
         if (n) name = short[parent[tops[1]]]
         gsub(/[^A-Za-z0-9._-]/, "_", name)
         printf "pids_%s=\"%s\" trees_%s=\"%s\" ", id, substr(pids, 2), id, substr(trees, 2)
         printf "known_%s=\"%s\" parent_%s=%s ", id, protected[id] ? "" : substr(known, 2), id, name
+        printf "mains_%s=\"%s\" ", id, n ? mains_of(id) : ""
         printf "above_%s=%s guarded_%s=%s shared_%s=%s\n", id, higher, id, guarded, id, shared
     }
     printf "\nks_blind="

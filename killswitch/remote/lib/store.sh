@@ -5,7 +5,9 @@
 #   undo/record.ID.OWNER       whose inventory that record is
 #   undo/KEY.ID.OWNER          a hold on the target KEY, and how to undo it
 #   undo/KEY.ID.OWNER.up       the halt found it running
+#   undo/KEY.ID.OWNER.fact.*   a line that the note had no room for
 #   undo/KEY.procs             its processes, so that a later run knows the orphans
+#   undo/halting-*, resuming-* who is at work (lib/turns.sh)
 #   released/ID.json           this id is never applied again
 #   history/                   released records, and ID.log with what happened
 #
@@ -78,10 +80,15 @@ ks_claim() {
     ks_append "$ks_note" "$spec" || { ks_unsaved=1 && ks_set unsaved 1 && ks_emit unsaved "$id"; }
 }
 
-# Sends the controller what the folder would not take.
+# What a note will not take goes to the controller, and for other controllers into a file's name.
 ks_keep() {
     ks_get unsaved
-    [ -z "$ks_value" ] && ks_encode "$@" && ks_append "$ks_note" "$ks_line." && return
+    ks_encode "$@"
+    [ -z "$ks_value" ] && ks_append "$ks_note" "$ks_line." && return
+    while case $ks_line in */*) ;; *) false ;; esac do
+        ks_line=${ks_line%%/*}%2F${ks_line#*/}
+    done
+    ks_create "$ks_note.fact.$ks_line." ''
     ks_set unsaved 1
     ks_emit unsaved "$id" "$@"
 }

@@ -51,8 +51,11 @@ ks_as() {
 # ks_launch USER FOLDER COMMAND starts it in a session of its own, with none of our pipes.
 # `&` makes a child ignore INT and QUIT for good, so env or perl puts them back.
 ks_launch() {
-    # A simple command takes the shell's place, and so leads the session that its orphans stay in.
-    case $3 in *[\;\&\|\(\)=\`"$ks_nl"]* | .\ *) ;; *) set -- "$1" "$2" "exec $3" ;; esac
+    # One plain program takes the shell's place, and so leads the session that its orphans stay in.
+    case $3 in
+        *[\;\&\|\(\)\`"$ks_nl"]*) ;;
+        *) case $(command -v -- "${3%% *}") in */*) set -- "$1" "$2" "exec $3" ;; esac ;;
+    esac
     # shellcheck disable=SC2016
     ks_as "$1" sh -c '
         cd -- "$1" || exit

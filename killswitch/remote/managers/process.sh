@@ -22,15 +22,15 @@ process_read_pidfile() {
     ks_remark "its pidfile names pid $process_listed, which does not match and was left alone"
 }
 
-# Sets process_main and process_uid. A wrapper such as sudo may match too, and the daemon must
-# not come back as root because of it, so any other user's process goes first.
+# Sets process_main and process_uid. Of several copies, one that is not root's is the safer to restart.
 process_choose_main() {
     process_main='' process_uid=''
-    for process_tree in $trees; do
-        process_rest=${process_tree#*/}
-        if [ -z "$process_main" ] || [ "$process_uid" = 0 ] || [ "${process_tree%%/*}" = "$process_listed" ]; then
-            process_main=${process_tree%%/*} process_uid=${process_rest%%/*}
+    ks_get mains
+    for process_copy in $ks_value; do
+        if [ -z "$process_main" ] || [ "$process_uid" = 0 ] || [ "${process_copy%/*}" = "$process_listed" ]; then
+            process_main=${process_copy%/*} process_uid=${process_copy#*/}
         fi
+        [ "$process_main" != "$process_listed" ] || break
     done
 }
 

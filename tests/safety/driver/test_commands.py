@@ -1,0 +1,60 @@
+"""The `command` manager, which believes nothing but `status`."""
+
+import pytest
+
+from tests.safety.rig import step, succeeded, switch_for
+
+HURRIED = {"grace": "100ms", "settle": "100ms", "deadline": "4s"}
+
+
+@pytest.fixture
+def bot(fleet):
+    return fleet.server("a").daemon("bot")
+
+
+def managed(bot, **changes):
+    pid = bot.server.inner_pid(bot.pids[0])
+    status = "pgrep -f '^/srv/bot/daemon' || exit 3"
+    commands = {"stop": f"kill {pid}", "status": status, "start": bot.start_command, **changes}
+    return {"legacy": {"servers": "a", "role": "trading", "command": commands}}
+
+
+def test_it_is_stopped_and_started_through_its_commands(fleet, bot):
+    switch = switch_for(fleet, entries=managed(bot))
+    found = step(succeeded(switch.halt(2)), "legacy")
+    assert (found.status, found.held, bot.gone) == ("done", False, True)
+    assert step(switch.halt(2), "legacy").status == "already"
+    succeeded(switch.resume())
+    assert bot.running
+
+
+def test_a_stop_that_exits_0_is_no_evidence(fleet, bot):
+    found = step(switch_for(fleet, entries=managed(bot, stop="true"), timing=HURRIED).halt(2), "legacy")
+    assert (found.status, "stop exited 0" in found.detail, bot.running) == ("failed", True, True)
+
+
+@pytest.mark.parametrize("status", ["exit 1", "no-such-command", "sleep 100"])
+def test_any_other_status_is_unknown_and_the_stop_is_still_sent(fleet, bot, status):
+    timing = {**HURRIED, "deadline": "3s"}
+    found = step(switch_for(fleet, entries=managed(bot, status=status), timing=timing).halt(2), "legacy")
+    assert (found.status, bot.gone) == ("unknown", True)
+
+
+@pytest.mark.parametrize("way", ["kill", "match"])
+def test_after_the_grace_it_is_killed_if_the_inventory_says_how(fleet, bot, way):
+    ways = {"kill": f"kill -9 {bot.server.inner_pid(bot.pids[0])}", "match": bot.match}
+    succeeded(switch_for(fleet, entries=managed(bot, stop="sleep 100", **{way: ways[way]})).halt(2))
+    assert bot.gone
+
+
+def test_a_command_that_hangs_does_not_hold_up_its_neighbour(fleet, bot):
+    other, order = bot.server.daemon("other"), []
+    waits = f"until [ -e /srv/go ]; do sleep 0.05; done; {managed(bot)['legacy']['command']['status']}"
+
+    def on_step(reported):
+        order.append(reported.name)
+        if reported.name == "other":
+            bot.server.write("/srv/go", "")
+
+    succeeded(switch_for(fleet, other, entries=managed(bot, status=waits)).halt(2, on_step=on_step))
+    assert order[-2:] == ["other", "legacy"]

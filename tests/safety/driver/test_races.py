@@ -1,0 +1,97 @@
+"""Halts and resumes that meet on one server."""
+
+import asyncio
+
+import pytest
+
+from tests.safety.rig import (
+    FULL_STOP,
+    PIN,
+    STATE,
+    elsewhere,
+    entry,
+    notes,
+    step,
+    succeeded,
+    switch_for,
+    until,
+)
+
+
+@pytest.fixture
+def server(fleet):
+    return fleet.server("a")
+
+
+def gated_start(bot):
+    """A start that announces itself, then waits for /srv/go."""
+    start = f": >/srv/starting; until [ -e /srv/go ]; do sleep 0.02; done; exec {bot.start_command}"
+    return {"bot": entry(bot, process={"match": bot.match, "start": start})}
+
+
+async def test_a_halt_that_overtakes_a_resume_wins_and_the_next_resume_starts_it(fleet, server):
+    bot = server.daemon("bot")
+    switch = switch_for(fleet, entries=gated_start(bot))
+    await switch.halt_async(2)
+    resuming = asyncio.create_task(switch.resume_async())
+    await until(server.path("/srv/starting").exists)
+    succeeded(await switch.halt_async(2))
+    server.write("/srv/go", "")
+    assert "a new halt arrived" in step(await resuming, "bot").detail
+    assert (bot.gone, switch.active_level) == (True, 2)
+    succeeded(await switch.resume_async())
+    assert (len(bot.pids), notes(server)) == (1, [])
+
+
+async def test_two_resumes_at_once_start_one_copy(fleet, server, monkeypatch, tmp_path):
+    bot = server.daemon("bot")
+    switch = switch_for(fleet, entries=gated_start(bot))
+    await switch.halt_async(2)
+    both = asyncio.gather(switch.resume_async(), elsewhere(switch, monkeypatch, tmp_path).resume_async())
+    await until(server.path("/srv/starting").exists)
+    await asyncio.sleep(0.5)
+    server.write("/srv/go", "")
+    assert all(result.success for result in await both)
+    assert len(bot.pids) == 1
+
+
+async def test_a_resume_waits_for_the_halt_that_is_still_in_its_grace(fleet, server):
+    bot = server.daemon("bot", "forker")
+    secret = server.write("/srv/.env", "KEY=1\n")
+    files = [{"servers": "a", "path": "/srv/.env"}]
+    switch = switch_for(fleet, entries={"bot": entry(bot, grace="2s")}, env_files=files)
+    halting = asyncio.create_task(switch.halt_async(**FULL_STOP))
+    await until(server.path("/srv/bot/termed").exists)
+    succeeded(await switch.resume_async(pin=PIN))
+    await halting
+    assert (len(bot.pids), secret.read_text(), notes(server)) == (1, "KEY=1\n", [])
+
+
+def test_a_turn_left_by_a_crash_does_not_block_a_resume(fleet, server):
+    bot = server.daemon("bot")
+    switch = switch_for(fleet, bot)
+    switch.halt(2)
+    server.write(f"{STATE}/undo/resuming-1-999", "")
+    server.write(f"{STATE}/undo/halting-999999-0", "")
+    succeeded(switch.resume())
+    assert (bot.running, notes(server)) == (True, [])
+
+
+def test_a_server_never_applies_an_id_that_it_has_released(fleet, server):
+    bot = server.daemon("bot")
+    switch = switch_for(fleet, bot)
+    late = switch.halt(2).halt_id
+    switch.resume()
+    pids = bot.pids
+    result = switch.halt(2, halt_id=late, wait=True)
+    assert [one.status for one in result.steps] == ["failed", "failed"]
+    assert (bot.pids, list(server.path(f"{STATE}/halts").iterdir())) == (pids, [])
+
+
+async def test_a_cut_connection_is_made_again_and_read_back(fleet, server):
+    bot = server.daemon("bot", "forker")
+    halting = asyncio.create_task(switch_for(fleet, entries={"bot": entry(bot, grace="2s")}).halt_async(2))
+    await until(server.path("/srv/bot/termed").exists)
+    server.cut_connections()
+    succeeded(await halting)
+    assert bot.gone

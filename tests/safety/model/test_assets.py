@@ -1,0 +1,59 @@
+import pytest
+
+from killswitch.assets import covers, overlap
+
+
+@pytest.mark.parametrize(
+    ("halted", "asset"),
+    [
+        ("BTC-USD", "btc/usd"),
+        ("btc_usd", "BTCUSD"),
+        ("BTC-USDT", "BTC/USDT:USDT"),
+        ("BTC-*", "BTC/USDT:USDT"),
+        ("BTC-*", "BTCUSD"),
+        ("BTC*", "btc-eur"),
+        ("*-USD", "ETH/USD"),
+        ("*/USDT", "ETH/USDT:USDT"),
+        ("*", "anything"),
+        ("1000-PEPE-*", "1000PEPE/USDT"),
+        ("1000PEPE-*", "1000-PEPE-USDT"),
+    ],
+)
+def test_a_halt_covers_every_spelling_of_its_asset(halted, asset):
+    assert covers(halted, asset)
+    assert overlap(halted, asset)
+
+
+@pytest.mark.parametrize(
+    ("halted", "asset"),
+    [
+        ("BTC-USD", "BTC-USDT"),
+        ("BTC-USD", "WBTC-USD"),
+        ("BTC-*", "ETH-BTC"),
+        ("ETH-*", "ETHFI-USD"),
+        ("*-USD", "ETH-BUSD"),
+        ("BTC/USDT:USDT", "BTC/USDT"),
+        ("B?C-USD", "BTC-USD"),
+    ],
+)
+def test_a_halt_covers_no_other_asset(halted, asset):
+    assert not covers(halted, asset)
+
+
+@pytest.mark.parametrize(
+    ("halted", "traded", "expected"),
+    [
+        ("BTC-USD", "BTC-*", True),
+        ("BTC/USDT:USDT", "BTC-USDT", True),
+        ("BTC-*", "*-USD", True),
+        ("BTC-*", "ETH-*", False),
+        ("*-USD", "*-EUR", False),
+        ("ETH-USD", "BTC-*", False),
+    ],
+)
+def test_a_daemon_that_may_trade_the_asset_overlaps_it(halted, traded, expected):
+    assert overlap(halted, traded) is expected
+
+
+def test_a_pattern_full_of_stars_ends():
+    assert not covers("*a" * 200 + "b", "a" * 400)

@@ -1,0 +1,61 @@
+"""A KillSwitch on a test fleet, in this process."""
+
+import asyncio
+import contextlib
+import sqlite3
+
+from killswitch import KillSwitch
+from tests.fleet import PHRASE, PIN, wait_until
+
+QUICK = {"grace": "600ms", "settle": "150ms", "deadline": "30s"}
+FULL_STOP = {"level": 4, "pin": PIN, "confirmation": PHRASE}
+DOWN = {"port": 1}
+STATE = "/var/lib/killswitch"
+
+
+def entry(daemon, role="trading", **keys):
+    """The inventory's entry for a sample daemon."""
+    return {"servers": daemon.server.name, "role": role, "process": daemon.process, **keys}
+
+
+def switch_for(fleet, *daemons, **sections):
+    """Each of `daemons` is a trading daemon; `entries` gives or replaces whole entries."""
+    listed = {daemon.name: entry(daemon) for daemon in daemons} | sections.pop("entries", {})
+    return KillSwitch.from_file(fleet.inventory(daemons=listed or None, **{"timing": QUICK, **sections}))
+
+
+def elsewhere(switch, monkeypatch, tmp_path):
+    """The same inventory on a controller with an empty journal."""
+    with monkeypatch.context() as patch:
+        patch.setenv("KILLSWITCH_STATE_DIR", str(tmp_path / "second"))
+        return KillSwitch(switch.inventory)
+
+
+def step(result, name, server=None):
+    (found,) = [one for one in result.steps if one.name == name and server in (None, one.server)]
+    return found
+
+
+def succeeded(result):
+    assert result.success, result
+    return result
+
+
+def notes(server):
+    return sorted(path.name for path in server.path(f"{STATE}/undo").iterdir())
+
+
+async def until(condition, what="a condition"):
+    await asyncio.to_thread(wait_until, condition, what)
+
+
+def registry(path):
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("CREATE TABLE agent_registry (auth_token_hash TEXT)")
+        database.execute("INSERT INTO agent_registry VALUES ('live')")
+    return {"sqlite": str(path)}
+
+
+def token(path):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        return database.execute("SELECT auth_token_hash FROM agent_registry").fetchone()[0]

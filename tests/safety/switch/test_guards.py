@@ -1,0 +1,90 @@
+"""The PIN and the phrase: a wrong one changes nothing, and the right one is the control."""
+
+import pytest
+
+from killswitch import UsageError
+from killswitch.switch.pin import hash_pin, verify_pin
+from tests.fleet import PHRASE
+from tests.safety.rig import FULL_STOP, PIN, STATE, succeeded, switch_for
+
+
+@pytest.fixture
+def bot(fleet):
+    return fleet.server("a").daemon("bot")
+
+
+def test_each_hash_has_its_own_salt_and_fits_only_its_pin():
+    first, second = hash_pin("1234"), hash_pin("1234")
+    assert first != second
+    assert [verify_pin(pin, first) for pin in ("1234", "\uff11234", "1235", "")] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda h: h[:-2], lambda h: "", lambda h: "x" + h, lambda h: h.replace("$14$", "$99$")]
+)
+def test_no_pin_fits_a_damaged_hash(damage):
+    assert not verify_pin("1234", damage(hash_pin("1234")))
+
+
+def test_a_short_pin_is_refused():
+    with pytest.raises(UsageError, match="at least 4"):
+        hash_pin("123")
+
+
+def test_a_wrong_pin_or_phrase_changes_nothing_and_is_logged(fleet, bot):
+    switch = switch_for(fleet, bot)
+    attempts = [
+        ({"level": 3}, "Invalid PIN"),
+        ({"level": 3, "pin": PIN + "0"}, "Invalid PIN"),
+        ({"level": 4, "confirmation": PHRASE}, "Invalid PIN"),
+        ({"level": 4, "confirmation": PHRASE, "without_pin": True}, "Invalid PIN"),
+        ({"level": 4, "pin": PIN}, "Invalid confirmation phrase"),
+        ({"level": 4, "pin": PIN, "confirmation": PHRASE.lower()}, "Invalid confirmation phrase"),
+    ]
+    for keywords, error in attempts:
+        result = switch.halt(**keywords)
+        assert (result.success, result.error, result.exit_code, result.steps) == (False, error, 3, ())
+    assert (bot.running, switch.active_level, bot.server.path(STATE).exists()) == (True, 0, False)
+    log = switch.journal.read_log(None)
+    assert [entry["event"] for entry in log] == ["refused"] * len(attempts)
+    assert PIN not in str(log)
+    succeeded(switch.halt(**FULL_STOP))
+    assert bot.gone
+
+
+@pytest.mark.parametrize(("pin_hash", "keywords"), [("none", {}), (None, {"without_pin": True})])
+def test_an_opt_out_or_an_alert_rule_needs_no_pin(fleet, bot, pin_hash, keywords):
+    succeeded(switch_for(fleet, bot, pin_hash=pin_hash).halt(3, **keywords))
+    assert bot.gone
+
+
+def test_with_no_hash_only_the_first_two_levels_work(fleet, bot):
+    switch = switch_for(fleet, bot, pin_hash=None)
+    assert [switch.needs_pin(level) for level in range(5)] == [False, False, False, True, True]
+    assert "No PIN is set" in switch.halt(3, pin=PIN).error
+    assert bot.running
+    succeeded(switch.halt(2))
+
+
+def test_releasing_an_agent_freeze_or_restoring_tokens_needs_the_pin(fleet, bot):
+    switch = switch_for(fleet, bot)
+    switch.halt(2)
+    assert switch.resume(restore_tokens=True).refused
+    switch.halt(3, pin=PIN)
+    for keywords in ({}, {"pin": "0000"}, {"to": 2}):
+        result = switch.resume(**keywords)
+        assert (result.error, result.active_level, result.released) == ("Invalid PIN", 3, ())
+    assert bot.gone
+    succeeded(switch.resume(pin=PIN))
+    assert bot.running
+
+
+def test_a_dry_run_needs_no_pin_and_no_connection(fleet, bot):
+    switch = switch_for(fleet, bot)
+    result = succeeded(switch.halt(4, dry_run=True))
+    assert (result.dry_run, result.steps, bot.running) == (True, switch.plan(4), True)
+    assert "Accepted" not in bot.server.log.read_text()
+    assert ([entry["event"] for entry in switch.journal.read_log(None)], switch.active_level) == (
+        ["dry_run"],
+        0,
+    )
