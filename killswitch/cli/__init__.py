@@ -7,10 +7,15 @@ import sys
 def main(arguments: list[str] | None = None) -> int:
     """Run one command line, and return its exit code."""
     _occupy_standard_descriptors()
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
+        from killswitch.cli import _fast
+
+        if (code := _fast.halt(arguments)) is not None:
+            return code
         from killswitch.cli._app import dispatch
 
-        return dispatch(sys.argv[1:] if arguments is None else arguments)
+        return dispatch(arguments)
     except KeyboardInterrupt:  # During the imports, or while a stalled reader holds up the last lines.
         return 1
 

@@ -8,11 +8,11 @@ import click
 from killswitch.cli import _complete
 from killswitch.cli._command import last_good_option, only_option, reason_option, subcommand
 from killswitch.cli._invocation import Invocation
+from killswitch.cli._relay import carry_out
 from killswitch.cli._signals import outlive_the_terminal
 from killswitch.model import Level, UsageError
 from killswitch.report.commands import halt_words
 from killswitch.report.lines import Line
-from killswitch.report.result import heading
 from killswitch.text import printable
 
 if TYPE_CHECKING:
@@ -76,22 +76,8 @@ def halt(
     ]
     switch = run.switch(last_good=last_good, fallback=(words, flags))
     pin, phrase = (None, None) if dry_run else _credentials(run, switch, level, only, confirm)
-    with run.progress(lambda: switch.plan(level, assets=assets, only=only), log=wait) as progress:
-        result = run.drive(
-            lambda interrupt: switch.halt_async(
-                level,
-                assets=assets,
-                reason=reason,
-                pin=pin,
-                confirmation=phrase,
-                dry_run=dry_run,
-                only=only,
-                wait=wait,
-                on_accept=lambda accepted, _: progress.show([heading(accepted)]),
-                on_step=progress.add,
-                interrupt=interrupt,
-            )
-        )
+    order = {"level": int(level), "assets": assets, "only": only, "reason": reason, "wait": wait}
+    result = carry_out(run, switch, {**order, "pin": pin, "confirmation": phrase}, dry_run=dry_run)
     if result.refused:
         run.screen.show(_what_was_missing(switch, level, pin, phrase))
     return run.finish(result, words)

@@ -4,6 +4,7 @@ from killswitch.cli._command import last_good_option, only_option, subcommand
 from killswitch.cli._invocation import Invocation
 from killswitch.report.commands import repeated
 from killswitch.report.lines import Line
+from killswitch.report.readiness import readiness_lines
 from killswitch.report.status import status_lines
 
 
@@ -23,7 +24,11 @@ def status(run: Invocation, only: tuple[str, ...], last_good: bool) -> int:
     that should be down is not known to be, or if a resume is unfinished.
     """
     switch = run.switch(last_good=last_good, fallback=(["status", *repeated("--only", only)], []))
-    found = run.consult(lambda: switch.status_async(only=only))
-    document = {**found.to_dict(), "warnings": run.all_warnings(found.warnings)}
-    run.report(document, [Line(), *status_lines(found, run.commands, only)])
+    import asyncio
+
+    from killswitch.cli._readiness import readiness
+
+    found, ready = run.consult(lambda: asyncio.gather(switch.status_async(only=only), readiness(switch)))
+    document = {**found.to_dict(), **ready, "warnings": run.all_warnings(found.warnings)}
+    run.report(document, [*readiness_lines(ready), Line(), *status_lines(found, run.commands, only)])
     return found.exit_code

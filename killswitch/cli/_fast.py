@@ -1,0 +1,154 @@
+"""Hands a plainly written `halt` to a running `serve`, before anything else is imported.
+
+Whatever is unusual is left to the ordinary path, which explains it or hands over in its turn.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` would load enum.
+import os
+import time
+
+from killswitch.serve import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Order = dict[str, Any]
+    """Keywords for `KillSwitch.halt_async`."""
+
+PLACES = ("~/.config/killswitch/killswitch.yaml", "/etc/killswitch/killswitch.yaml", "./killswitch.yaml")
+_VALUED = {
+    "-i": "-i",
+    "--inventory": "-i",
+    "--reason": "--reason",
+    "--only": "--only",
+    "--confirm": "--confirm",
+}
+_FLAGS = ("--json", "--wait")
+_LONGEST_INVENTORY = 10 * 2**20
+
+unanswered: list[str] = []
+"""The id of a halt that `serve` was sent and did not see through. The ordinary path takes it over."""
+
+
+def halt(arguments: list[str]) -> int | None:
+    """The exit code, or None if the ordinary path must run this command line."""
+    unanswered.clear()
+    words, options = _parse(arguments)
+    if len(words) < 2 or words[0].lower() != "halt":
+        return None
+    chosen = options.get("-i", [None])[0]
+    path = _inventory(chosen)
+    if not path or not (call := wire.Call.to(path)):
+        return None
+    order = _order(words, options)
+    before = relay_signals(call)
+    try:
+        if _hand_over(call, path, order):
+            from killswitch.cli._relay import report
+
+            return report(call, order, path, chosen, as_json="--json" in options)
+    finally:
+        call.close()
+    restore_signals(before)
+    return 1 if call.interrupted else None
+
+
+def offer(call: wire.Call, order: "Order", **inventory: object) -> bytes:
+    """Send a halt, and return the first reply."""
+    live = os.isatty(1) or os.isatty(2)
+    call.heard.append(
+        call.ask({"do": "halt", "order": order, "live": live, **inventory, **wire.circumstances()})
+    )
+    return call.heard[-1]
+
+
+def new_id() -> str:
+    """A halt's id, as the switch would make it."""
+    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def actor() -> str:
+    """Who is typing, as the switch would name them. `serve` has another environment."""
+    names = ("SUDO_USER", "LOGNAME", "USER", "LNAME", "USERNAME")
+    user = next(filter(None, map(os.environ.get, names)), None)
+    if not user:
+        import pwd
+
+        try:
+            user = pwd.getpwuid(os.getuid()).pw_name
+        except KeyError:
+            user = str(os.getuid())
+    return f"{user}@{os.uname().nodename.partition('.')[0]}"
+
+
+def relay_signals(call: wire.Call) -> "dict[int, Any]":
+    """Pass Ctrl-C and SIGTERM on to `serve`, and outlive the terminal. Returns the earlier handlers."""
+    _signal.signal(_signal.SIGHUP, lambda *_: None)
+    return {number: _signal.signal(number, call.interrupt) for number in (_signal.SIGINT, _signal.SIGTERM)}
+
+
+def restore_signals(handlers: "dict[int, Any]") -> None:
+    """Undo `relay_signals`."""
+    for number, handler in handlers.items():
+        _signal.signal(number, handler)
+
+
+def _hand_over(call: wire.Call, path: str, order: "Order") -> bool:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            data = file.read(min(os.fstat(file.fileno()).st_size, _LONGEST_INVENTORY) + 1)
+    except OSError:
+        return False
+    reply = offer(call, order, path=os.path.abspath(path), data=data, may_prompt=True)
+    if reply.startswith(b"taken "):
+        # The next reply comes once the signals are out. Until then, imports would compete with them.
+        call.heard.append(reply := call.listen())
+    if not reply:
+        unanswered.append(order["halt_id"])
+    return bool(reply) and not reply.startswith(b"declined ")
+
+
+def _parse(arguments: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """The words and the options, or nothing if the ordinary parser might read them otherwise."""
+    words: list[str] = []
+    options: dict[str, list[str]] = {}
+    rest = iter(arguments)
+    for argument in rest:
+        name, equals, joined = argument.partition("=") if argument.startswith("--") else (argument, "", "")
+        if not argument.startswith("-"):
+            words.append(argument)
+        elif argument in _FLAGS and (words or argument == "--json"):
+            options[argument] = []
+        elif name in _VALUED and (words or _VALUED[name] == "-i"):
+            value = joined if equals else next(rest, "")
+            if not value or value.startswith("-") or (name != "--only" and _VALUED[name] in options):
+                return [], {}
+            options.setdefault(_VALUED[name], []).append(value)
+        else:
+            return [], {}
+    return words, options
+
+
+def _inventory(chosen: str | None) -> str | None:
+    """The file that `inventory.find` would choose."""
+    asked = chosen or os.environ.get("KILLSWITCH_INVENTORY")
+    for path in map(os.path.expanduser, [asked] if asked else PLACES):
+        if os.path.lexists(path):
+            return path if os.path.isfile(path) else None
+    return None
+
+
+def _order(words: list[str], options: dict[str, list[str]]) -> "Order":
+    reason = options.get("--reason", [""])[0]
+    return {
+        "level": words[1],
+        "assets": words[2:],
+        "only": options.get("--only", []),
+        "reason": reason.encode("utf-8", "surrogateescape").decode("utf-8", "replace"),
+        "pin": os.environ.get("KILLSWITCH_PIN") or None,
+        "confirmation": options.get("--confirm", [None])[0],
+        "wait": "--wait" in options,
+        "halt_id": new_id(),
+        "actor": actor(),
+    }

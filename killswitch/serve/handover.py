@@ -1,0 +1,205 @@
+"""The private socket, from the side of `serve`: one request for each connection."""
+
+import asyncio
+import gc
+import hashlib
+import json
+import marshal
+import os
+import time
+from typing import TYPE_CHECKING, Any, cast
+
+from killswitch.inventory import Inventory
+from killswitch.model import Halt, HaltResult, Kind, Level, Status, Step, UsageError
+from killswitch.serve import wire
+
+if TYPE_CHECKING:
+    from killswitch.serve.service import Service
+
+_LONGEST_REQUEST = 16 * 2**20
+_SLOWEST_REQUEST = 5.0
+_FIRST_WORD = 0.4
+"""The caller loads its report once every armed server has signalled, or after this long."""
+_PULSE = 0.1
+_MOST_UNREAD = 4 * 2**20
+_ORPHAN_WAIT = 60.0
+_ORDER = ("assets", "only", "reason", "pin", "confirmation", "wait", "halt_id", "actor")
+
+
+class Visitor(asyncio.Protocol):
+    """Reads a request, and answers it."""
+
+    def __init__(self, service: "Service") -> None:
+        self._service = service
+        self._request = bytearray()
+        self._errand: _Errand | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._timer = asyncio.get_running_loop().call_later(_SLOWEST_REQUEST, self._transport.abort)
+        if not wire.is_ours(transport.get_extra_info("socket")):
+            self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        if self._errand:
+            self._errand.hear(data)
+            return
+        self._request += data
+        end = wire.HEADER + int.from_bytes(self._request[: wire.HEADER], "big")
+        if end > _LONGEST_REQUEST:
+            self._transport.abort()
+        elif len(self._request) >= end:
+            self._timer.cancel()
+            whole, self._request = bytes(self._request), bytearray()
+            try:
+                self._answer(marshal.loads(whole[wire.HEADER : end]), whole[end:])
+            except (ValueError, TypeError, LookupError, EOFError):  # Its text may quote the PIN.
+                self.conclude("declined", "the request makes no sense")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        if self._errand:
+            self._errand.orphan()
+        self._errand = None
+
+    def send(self, word: str, payload: object) -> None:
+        """One reply. A caller that is suspended must not make us hoard its progress."""
+        behind = word == "steps" and self._transport.get_write_buffer_size() > _MOST_UNREAD
+        if not (behind or self._transport.is_closing()):
+            self._transport.write(f"{word} {json.dumps(payload, default=str)}\n".encode())
+
+    def conclude(self, word: str, payload: object) -> None:
+        """The last reply."""
+        self.send(word, payload)
+        self._transport.close()
+
+    def _answer(self, request: dict[str, Any], added: bytes) -> None:
+        inventory = self._service.switch.inventory
+        if why := _objection(request, inventory, added):
+            self.conclude("declined", why)
+        elif request["do"] == "status":
+            fleet = self._service.fleet
+            self.conclude("armed", {"armed": len(fleet.armed), "unarmed": fleet.unarmed})
+        elif _is_incomplete(request, inventory):
+            self.conclude("declined", "the command must ask or explain first")
+        else:
+            self._errand = _Errand(self._service, self, request)
+            self._errand.hear(added)
+            self.send("taken", inventory.name)
+
+
+def _objection(request: dict[str, Any], inventory: Inventory, added: bytes) -> str:
+    if request["version"] != wire.VERSION or request["do"] not in ("halt", "status"):
+        return "it is another version of killswitch"
+    # By now its caller has run the halt itself, and a resume may have followed.
+    if wire.ABANDON in added or time.clock_gettime(time.CLOCK_MONOTONIC) > request["expires"]:
+        return "the request has lapsed"
+    digest = request.get("digest") or hashlib.sha256(request["data"]).hexdigest()
+    if (os.path.normpath(request["path"]), digest) != (os.path.normpath(inventory.path), inventory.digest):
+        return "it holds a different inventory"
+    if request["ssh_config"] and request["ssh_config"] != os.environ.get("KILLSWITCH_SSH_CONFIG"):
+        return "the same names may be other servers in the caller's ssh_config"
+    return ""
+
+
+def _is_incomplete(request: dict[str, Any], inventory: Inventory) -> bool:
+    order = request["order"]
+    level = Level.parse(order["level"])
+    if (level is Level.ASSET) != bool(order["assets"]):
+        return True
+    no_pin = level >= Level.AGENTS and inventory.pin_hash != "none" and not order["pin"]
+    return bool(request.get("may_prompt")) and (no_pin or (level is Level.ALL and not order["confirmation"]))
+
+
+class _Errand:
+    """One halt that was handed over, with the replies that keep its caller from taking it back."""
+
+    def __init__(self, service: "Service", visitor: Visitor, request: dict[str, Any]) -> None:
+        self._service, self._visitor, self._switch = service, visitor, service.switch
+        self._level, self._live = Level.parse(request["order"]["level"]), request["live"]
+        self._order = {key: request["order"][key] for key in _ORDER}
+        secrets = self._switch.inventory.secret_names.intersection(request["variables"]) - {"KILLSWITCH_PIN"}
+        self._lacks_secret = not all(map(os.environ.get, secrets))
+        self._lacks_agent = request["agent"] not in (None, "", os.environ.get("SSH_AUTH_SOCK"))
+        self._unarmed = set(service.fleet.unarmed)
+        self._interrupt = asyncio.Event()
+        self._halt: Halt | None = None
+        self._unsignalled: set[str | None] = set()
+        self._steps: list[Step] = []
+        self._loop = asyncio.get_running_loop()
+        gc.disable()  # Until the signals are out.
+        # At a shutdown, one that retries for ever goes back to its caller.
+        self._task = service.spawn(self._run(), awaited=not self._order["wait"])
+        self._task.add_done_callback(self._tidy)
+        self._pulse = self._loop.call_later(_FIRST_WORD, self._speak)
+
+    def hear(self, data: bytes) -> None:
+        """Take in what the caller adds."""
+        if wire.ABANDON in data:
+            self._task.cancel()
+        elif wire.INTERRUPT in data:
+            self._interrupt.set()
+
+    def orphan(self) -> None:
+        """The caller was killed. The halt goes on, but enforcement takes over its retries."""
+        if self._order["wait"] and not self._task.done():
+            self._loop.call_later(_ORPHAN_WAIT, self._interrupt.set)
+
+    async def _run(self) -> None:
+        # What the caller might do better must go back to it, not be retried here for ever.
+        wait = self._order["wait"] and not (self._lacks_secret or (self._lacks_agent and self._unarmed))
+        watched = {"on_accept": self._accepted, "on_step": self._stepped, "interrupt": self._interrupt}
+        try:
+            result = await self._service.activity.halt(
+                self._switch, self._level, **{**self._order, "wait": wait}, **watched
+            )
+        except UsageError:
+            self._visitor.conclude("declined", "the command must explain first")
+            return
+        again = wait != self._order["wait"] or self._caller_may_do_better(result)
+        if again and result.failures and not self._interrupt.is_set():
+            self._speak()
+            self._visitor.conclude("yours", None)
+        else:
+            self._say_out()
+            self._visitor.conclude("result", result.to_dict())
+
+    def _caller_may_do_better(self, result: HaltResult) -> bool:
+        """A key cannot help with a server that kept silent until its deadline."""
+        deadline = self._switch.inventory.timing.deadline
+        return any(
+            self._lacks_secret
+            if step.kind in (Kind.VENUE, Kind.REGISTRY, Kind.HOOK)
+            else self._lacks_agent and step.status is Status.UNKNOWN and step.elapsed < deadline
+            for step in result.failures
+        )
+
+    def _accepted(self, halt: Halt, _: bool) -> None:
+        self._halt, self._unsignalled = halt, {*halt.servers} - self._unarmed
+
+    def _stepped(self, step: Step) -> None:
+        self._steps.append(step)
+        if step.server in self._unsignalled:
+            self._unsignalled.remove(step.server)
+            if not self._unsignalled:
+                self._speak()
+
+    def _speak(self) -> None:
+        self._say_out()
+        self._visitor.send("steps", [step.to_dict() for step in self._steps])
+        self._steps.clear()
+        self._pulse.cancel()
+        self._pulse = self._loop.call_later(_PULSE, self._speak)
+
+    def _say_out(self) -> None:
+        gc.enable()
+        halt, self._halt = self._halt, None
+        if halt:
+            planned = self._switch.plan(halt.level, assets=halt.assets, only=halt.only) if self._live else ()
+            self._visitor.send("out", {**halt.to_dict(), "planned": [step.to_dict() for step in planned]})
+
+    def _tidy(self, _: object) -> None:
+        """After a fault of ours, the hang-up makes the caller run the halt."""
+        gc.enable()
+        self._pulse.cancel()
+        self._visitor.conclude("steps", [])

@@ -1,0 +1,77 @@
+"""The real `killswitch serve`, as a process that a test can watch, stop and kill."""
+
+import json
+import re
+import signal
+import subprocess
+
+from tests.fleet import wait_until
+from tests.fleet.controller import COMMAND
+
+QUICK = {"grace": "600ms", "settle": "100ms", "deadline": "20s"}
+
+
+def entry(daemon, role="trading", **keys):
+    return {"servers": daemon.server.name, "role": role, "process": daemon.process, **keys}
+
+
+def write_inventory(fleet, *daemons, entries=None, **sections):
+    listed = {daemon.name: entry(daemon) for daemon in daemons} | (entries or {})
+    return fleet.inventory(daemons=listed, **{"timing": QUICK, **sections})
+
+
+def audit(controller, *events):
+    """The entries of a controller's audit log that are one of these events."""
+    log = controller.state / "test/audit.jsonl"
+    entries = map(json.loads, log.read_text().splitlines()) if log.exists() else ()
+    return [one for one in entries if one["event"] in events]
+
+
+def records(server):
+    return sorted(path.name for path in server.path("/var/lib/killswitch/halts").glob("*.json"))
+
+
+class Serve:
+    def __init__(self, controller, log, env=None):
+        self._log = log
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [COMMAND, "serve"],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=controller.environment(extra=env),
+                cwd=controller.home,
+                start_new_session=True,
+            )
+
+    def __repr__(self):
+        return self.output
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def says(self, pattern, times=1):
+        def said():
+            ended = self.process.poll() is not None
+            enough = len(re.findall(pattern, self.output)) >= times
+            assert enough or not ended, self.output
+            return enough
+
+        wait_until(said, f"serve to say {pattern}", timeout=40)
+        return self
+
+    def ran(self, result):
+        """Whether it was this process that saw the halt through."""
+        return f"{result.json['halt_id']})" in self.output
+
+    def send(self, number):
+        self.process.send_signal(number)
+
+    def stop(self, number=signal.SIGTERM):
+        self.send(number)
+        return self.process.wait(60)
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
