@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from importlib import import_module
@@ -111,13 +112,14 @@ def _without_tracebacks(run: Invocation) -> Iterator[None]:
     def warn(failure: Any) -> None:
         run.stderr.say(f"Warning: unexpected {failure.exc_type.__name__}: {failure.exc_value}", Tone.WARN)
 
-    usual = threading.excepthook, sys.unraisablehook
+    usual = threading.excepthook, sys.unraisablehook, warnings.showwarning
     if not os.environ.get("KILLSWITCH_DEBUG"):
         threading.excepthook = sys.unraisablehook = warn
+        warnings.showwarning = lambda *_, **__: None  # Libraries' deprecations are not for an operator.
     try:
         yield
     finally:
-        threading.excepthook, sys.unraisablehook = usual
+        threading.excepthook, sys.unraisablehook, warnings.showwarning = usual
 
 
 def _explain(run: Invocation, error: Exception) -> int:

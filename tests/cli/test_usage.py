@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import click
@@ -104,6 +105,16 @@ def test_a_bug_in_the_live_view_does_not_stop_a_halt(desk, monkeypatch):
         == "Warning: unexpected ZeroDivisionError: division by zero\n"
     )
     assert "btc" not in desk.running()
+
+
+@pytest.mark.parametrize(("debug", "shown"), [("", False), ("1", True)])
+def test_a_librarys_deprecation_stays_off_the_screen(desk, monkeypatch, recwarn, debug, shown):
+    monkeypatch.setenv("KILLSWITCH_DEBUG", debug)
+    monkeypatch.setattr(Invocation, "report", lambda *_: warnings.warn("old cipher", stacklevel=1))
+
+    desk.run("check").expect(0)
+
+    assert any("old cipher" in str(warning.message) for warning in recwarn) == shown
 
 
 def test_a_stray_task_or_callback_does_not_cost_the_result(capfd):
