@@ -1,4 +1,4 @@
-"""The real Alertmanager, with the configuration that playbooks/alerting ships."""
+"""The real Alertmanager and `killswitch serve`, with the configuration that playbooks/alerting ships."""
 
 import contextlib
 import shutil
@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.alerts.samples import PLAYBOOKS
-from tests.fleet import needs, wait_until
+from tests.fleet import Controller, needs, wait_until
 from tests.web.rig import EVERYONE, SECRET, TRADERS
 
 pytestmark = needs("sandbox", "prometheus-alertmanager", "amtool")
@@ -47,11 +47,30 @@ def alertmanager(tmp_path):
             process.kill()
 
 
-def test_an_alert_posted_to_alertmanager_ends_in_a_dead_daemon(rig, alertmanager, monkeypatch):
-    for name in ("PROM_HOOK", "DATADOG_HOOK"):
-        monkeypatch.setenv(name, SECRET)
+@pytest.fixture
+def controller(rig, tmp_path):
     shipped = yaml.safe_load((PLAYBOOKS / "killswitch.yaml").read_text())
-    rig.start(serve=shipped["serve"], alerts=shipped["alerts"])
+    return Controller(
+        tmp_path / "controller", rig.write(serve=shipped["serve"], alerts=shipped["alerts"]).path
+    )
+
+
+@pytest.fixture
+def serve(rig, controller):
+    process = controller.start("serve", env={"PROM_HOOK": SECRET, "DATADOG_HOOK": "another"})
+    try:
+        wait_until(lambda: listening(rig.switch.inventory.serve.listen), "serve")
+        yield
+    finally:
+        process.terminate()
+        assert SECRET not in repr(controller.finish(process).expect(0))
+
+
+def test_serve_refuses_to_start_with_a_missing_secret(controller):
+    assert "PROM_HOOK is not set" in repr(controller.run("serve", env={"DATADOG_HOOK": "x"}).expect(2))
+
+
+def test_an_alert_posted_to_alertmanager_ends_in_a_dead_daemon(rig, serve, alertmanager):
     amtool("alert", "add", "DiskFilling", "severity=page")
     amtool("alert", "add", "SpreadBlowout", "killswitch=asset", "symbol=BTC-USD")
     wait_until(lambda: rig.running() == EVERYONE - {"btc-bot"}, "the BTC bot to die")

@@ -42,7 +42,7 @@ def _gauges(context: Context, level: int | None, drill_age: float | None) -> Ite
     tally, (armed, servers) = context.host.activity.tally, context.host.armed()
     for name, about, value in (
         ("active_level", "The highest halt in force: 0 none, 1 asset, 2 trading, 3 agents, 4 all.", level),
-        ("servers", "Servers in the inventory.", servers),
+        ("servers", "Servers that should be armed.", servers),
         ("servers_armed", "Servers with a connection ready for a halt.", armed),
         ("last_halt_duration_seconds", "From the latest halt's start to its result.", tally.last_seconds),
         ("last_halt_failed_steps", "Failed or unknown steps of the latest halt.", tally.last_failed_steps),
