@@ -32,7 +32,7 @@ class Directory:
         self.others = [str(name) for key in ("registries", "venues") for name, _ in _entries(tree, key)]
         self._group_places: dict[str, Place] = {}
         self._selections: dict[tuple[str, ...], tuple[str, ...]] = {}
-        self._steps = self._named = self._members = self._misses = 0
+        self._steps = self._named = self._ranged = self._members = self._misses = 0
         for key, entry in _entries(tree, "servers"):
             self._add(key, entry)
         self._check_groups()
@@ -55,6 +55,9 @@ class Directory:
         """Check a server, a group, a range or `all`."""
         if name in self.servers or name in self.groups or (name.lower() == "all" and self.servers):
             return name
+        self._ranged += ranges.size(name)
+        if self._ranged > limits.STEPS:
+            raise Refused(0, limits.TOO_MANY_STEPS)
         for server in ranges.expand(name):
             if server not in self.servers:
                 raise self._unknown(server, "server or group", self.servers, self.groups)
@@ -146,7 +149,7 @@ def _unaddressed(names: list[str], entry: Node) -> str:
     given = child(entry, "address")
     if isinstance(given, Text):
         with contextlib.suppress(ValueError):  # A bad range is the key's own fault, and reported there.
-            if (found := len(ranges.expand(given))) != len(names):
+            if (found := ranges.size(given)) != len(names):
                 cause = f"the name gives {count(len(names), 'server')} and `address` gives {found}"
                 return f"{cause}; give both a range of the same length"
     elif given is None and not is_address(names[-1]):

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from typing import NamedTuple
 
 from killswitch.inventory import limits
 
@@ -16,31 +17,51 @@ class TooMany(ValueError):
     """A range names more servers than an inventory may have."""
 
 
+class _Span(NamedTuple):
+    before: str
+    values: range
+    form: str
+
+    def spelt(self, value: int) -> str:
+        return self.before + format(value, self.form)
+
+
 def expand(name: str) -> list[str]:
     """Every name that `name` stands for, or ValueError("the cause; the remedy")."""
-    parts: list[list[str]] = []
-    at = 0
+    spans, after = _split(name)
+    parts = [[span.spelt(value) for value in span.values] for span in spans]
+    return ["".join(pieces) + after for pieces in itertools.product(*parts)]
+
+
+def size(name: str) -> int:
+    """How many names `expand` would give, without making them."""
+    return math.prod(len(span.values) for span in _split(name)[0])
+
+
+def last(name: str) -> str:
+    """The last name that `expand` would give."""
+    spans, after = _split(name)
+    return "".join(span.spelt(span.values[-1]) for span in spans) + after
+
+
+def _split(name: str) -> tuple[list[_Span], str]:
+    spans, at = [], 0
     for found in _RANGE.finditer(name):
-        parts += [[name[at : found.start()]], _values(found)]
-        at = found.end()
         if len(name) > 255:
             raise ValueError("a name with a range is over 255 characters; shorten it")
-        if math.prod(map(len, parts)) > limits.SERVERS:
-            raise TooMany(limits.TOO_MANY_SERVERS)
-    return ["".join(pieces) for pieces in itertools.product(*parts, [name[at:]])]
-
-
-def _values(found: re.Match[str]) -> list[str]:
-    first, last = (end for end in found.groups()[:6] if end)
-    number = int if first.isdigit() else ord
-    step = int(found[7] or 1)
-    if number(first) > number(last) or not step:
-        raise ValueError(f"the range {found[0]} is empty; put the lower end first, with a step of 1 or more")
-    span = range(number(first), number(last) + 1, step)
-    if len(span) > limits.SERVERS:
+        spans.append(_Span(name[at : found.start()], *_values(found)))
+        at = found.end()
+    if math.prod(len(span.values) for span in spans) > limits.SERVERS:
         raise TooMany(limits.TOO_MANY_SERVERS)
-    if not first.isdigit():
-        return [chr(code) for code in span]
-    if any(end != str(int(end)) for end in (first, last)) and len(first) != len(last):
+    return spans, name[at:]
+
+
+def _values(found: re.Match[str]) -> tuple[range, str]:
+    low, high = (end for end in found.groups()[:6] if end)
+    number = int if low.isdigit() else ord
+    step = int(found[7] or 1)
+    if number(low) > number(high) or not step:
+        raise ValueError(f"the range {found[0]} is empty; put the lower end first, with a step of 1 or more")
+    if len(low) != len(high) and any(end != str(int(end)) for end in (low, high)):
         raise ValueError(f"the ends of {found[0]} differ in width; pad both with zeros, or neither")
-    return [f"{value:0{len(first)}}" for value in span]
+    return range(number(low), number(high) + 1, step), f"0{len(low)}" if low.isdigit() else "c"

@@ -197,8 +197,15 @@ PAST_A_LIMIT = {
     "nesting by aliases": (lambda: _doubling("[]", "[@]", 49), limits.TOO_DEEP),
     "one range": (lambda: "  c[1:999999999999]:", limits.TOO_MANY_SERVERS),
     "ranges multiplied": (lambda: "  c[1:9999]d[1:9999]e[1:9999]:", limits.TOO_MANY_SERVERS),
+    "servers written out": (lambda: "".join(f"  c{n}:\n" for n in range(30_000)), limits.TOO_MANY_SERVERS),
     "ranges added": (lambda: "  c[1:19999]:", limits.TOO_MANY_SERVERS),
     "groups": (lambda: f"  c[1:19000]: {{groups: {[f'g{n}' for n in range(999)]}}}", limits.TOO_MANY_MEMBERS),
+    "overlapping ranges": (
+        lambda: (
+            f"  c[1:19000]:\nenv_files: {{path: /x, servers: {[f'c[{n}:19000]' for n in range(1, 999)]}}}"
+        ),
+        limits.TOO_MANY_STEPS,
+    ),
     "steps": (
         lambda: "  c[1:19000]:\nenv_files:" + "\n- {servers: all, path: /x}" * 26,
         limits.TOO_MANY_STEPS,

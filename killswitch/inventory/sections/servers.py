@@ -35,7 +35,7 @@ def is_address(text: str) -> bool:
 
 def _address(text: str) -> str:
     bare = text[1:-1] if re.fullmatch(rf"\[{_IPV6}\]", text) else text
-    if is_address(ranges.expand(bare)[-1]):
+    if is_address(ranges.last(bare)):
         return bare
     if re.fullmatch(_HOP, text):
         raise ValueError(
