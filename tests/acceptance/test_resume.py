@@ -2,6 +2,7 @@
 
 import shutil
 
+from tests.fleet import PHRASE, PIN, wait_until
 from tests.fleet.firm import ENV_FILES, RUNNING, STOPPED_AT
 
 
@@ -122,3 +123,34 @@ def test_status_fails_when_a_halted_daemon_runs_again_and_a_second_halt_stops_it
 
     assert controller.halt("trading").expect(0).step("btc")["status"] == "done"
     assert firm["btc"].gone
+
+
+def test_an_env_file_that_a_full_disk_cannot_take_back_stays_locked_for_the_next_try(firm, controller):
+    first = firm.state()
+    controller.halt("all").expect(0)
+
+    with firm.trade.fill_disk(everything=True):
+        assert controller.resume().expect(1).steps(kind="env_file", status="failed")
+    assert firm.env_locked()
+
+    controller.halt("all").expect(0)
+    controller.resume("--restore-tokens").expect(0)
+    assert firm.state() == first
+
+
+def test_two_halts_that_reach_one_env_file_together_are_undone_by_one_resume(firm, controller, colleague):
+    first = firm.state()
+    # The first move waits until the other halt has been and gone.
+    pause = 'mkdir /srv/paused && until [ -e /srv/go ]; do sleep 0.02; done\nexec /bin/mv "$@"\n'
+    firm.trade.install("mv", f"#!/bin/sh\n{pause}")
+    slower = controller.start("halt", "all", "--confirm", PHRASE, pin=PIN)
+    wait_until(firm.trade.path("/srv/paused").exists)
+    colleague.halt("all").expect(0)
+    firm.trade.write("/srv/go", "")
+    controller.finish(slower).expect(0)
+    assert firm.env_locked()
+
+    colleague.resume("--restore-tokens").expect(0)
+
+    assert firm.state() == first
+    assert list(firm.trade.path("/var/lib/killswitch/locked").iterdir()) == []

@@ -135,10 +135,14 @@ ks_lock_file() {
         ks_trouble "cannot move $1 away; set sudo: true, or make its folder writable"
         return
     fi
-    umask 777
-    ks_enter && ks_create "./$ks_base" ''
-    umask 022
+    ks_enter && ks_put_placeholder
     ks_is_placeholder "$ks_real" || ks_trouble "$1 was moved away, but its empty stand-in is not in place"
+}
+
+ks_put_placeholder() {
+    umask 777
+    ks_create "./$ks_base" ''
+    umask 022
 }
 
 ks_private_folder() {
@@ -213,6 +217,9 @@ ks_restore_file() {
     [ -f "$2" ] || return 0
     if ! ks_is_ours "${2%/*}"; then
         ks_trouble "${2%/*} has changed hands; check $2 and move it back by hand"
+    elif ks_is_placeholder "$2"; then
+        # Of two halts at once, the slower may have moved away the faster one's stand-in.
+        rm -f -- "$2"
     elif ! ks_enter; then
         ks_trouble "the folder of $1 is gone or is now a link; the locked copy is $2"
     elif { [ -e "./$ks_base" ] || [ -L "./$ks_base" ]; } && ! ks_is_placeholder "./$ks_base"; then
@@ -244,6 +251,8 @@ ks_move_back() {
     if [ -f "./$ks_base" ] && head -c "$(($(wc -c <"./$ks_base")))" "$1" | cmp -s - "./$ks_base"; then
         rm -f -- "./$ks_base"
     fi 2>/dev/null
+    # It is still locked, and the next halt must find it so.
+    ks_put_placeholder
     ks_trouble "cannot move $1 back to $ks_real"
 }
 
