@@ -165,13 +165,18 @@ def _left_running(inventory: Inventory, halt: Halt, scope: Scope) -> tuple[str, 
     )
 
 
-def _unknown_assets(inventory: Inventory, halt: Halt) -> tuple[list[Step], list[str]]:
-    """A misspelt asset stops nothing, and must not look like a halt that worked."""
+def known_assets(inventory: Inventory) -> tuple[list[str], bool]:
+    """The assets that the inventory names, and whether something in it trades any other."""
     traders = _traders(inventory)
     known = [asset for daemon in traders for asset in daemon.assets or ()]
     known += [symbol for venue in inventory.venues.values() for symbol in venue.symbols]
     open_venue = any(not venue.symbols for venue in inventory.venues.values())
-    catch_all = any(daemon.assets is None for daemon in traders) or (open_venue and not known)
+    return known, any(daemon.assets is None for daemon in traders) or (open_venue and not known)
+
+
+def _unknown_assets(inventory: Inventory, halt: Halt) -> tuple[list[Step], list[str]]:
+    """A misspelt asset stops nothing, and must not look like a halt that worked."""
+    known, catch_all = known_assets(inventory)
     faults, warnings = [], []
     for asset in (asset for asset in halt.assets if not _meets([asset], known)):
         near = _nearest(asset, known, cutoff=0.6 if catch_all else 0.0)

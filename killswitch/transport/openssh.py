@@ -21,7 +21,7 @@ from killswitch.transport.turns import Turn
 P = TypeVar("P", bound=Process)
 
 KEEPALIVE_INTERVAL, KEEPALIVES_MISSED = 4, 2
-_KEEPALIVE = (f"ServerAliveInterval={KEEPALIVE_INTERVAL}", f"ServerAliveCountMax={KEEPALIVES_MISSED}")
+KEEPALIVE = (f"ServerAliveInterval={KEEPALIVE_INTERVAL}", f"ServerAliveCountMax={KEEPALIVES_MISSED}")
 _ALWAYS = (
     *("BatchMode=yes", "StrictHostKeyChecking=yes", "NoHostAuthenticationForLocalhost=no"),
     *("CheckHostIP=no", "UpdateHostKeys=no", "ControlPersist=no"),
@@ -81,14 +81,14 @@ class OpenSsh:
 
     async def shell(self, target: Target, via: Shared | None, turn: Turn, command: str) -> Stream:
         def start(options: Sequence[str]) -> Client:
-            own = ["ControlMaster=no", "ControlPath=none", *(_KEEPALIVE if self._lasting else ())]
+            own = ["ControlMaster=no", "ControlPath=none", *(KEEPALIVE if self._lasting else ())]
             return self._start([*self._command(target.request, [*options, *own]), command])
 
         try:
             return await self._login(target, via, turn, start)
         except _Denied:
             socket = _quoted(await self._users_master(target))
-        process = start([f"ControlPath={socket}", "ProxyCommand=false", *_overrides(target)])
+        process = start([f"ControlPath={socket}", "ProxyCommand=false", *overrides(target)])
         if await process.greet():
             return process
         raise causes.no_shell(target.place, target.user, process)
@@ -96,7 +96,7 @@ class OpenSsh:
     async def bastion(self, target: Target, via: Shared | None, turn: Turn) -> Shared:
         def start(options: Sequence[str]) -> Master:
             def command(socket: str) -> list[str]:
-                sharing = ["ControlMaster=yes", f"ControlPath={_quoted(socket)}", *_KEEPALIVE]
+                sharing = ["ControlMaster=yes", f"ControlPath={_quoted(socket)}", *KEEPALIVE]
                 return self._command(target.request, [*sharing, *options], "-N")
 
             return self._scope.hold(Master(command, self._environment))
@@ -112,7 +112,7 @@ class OpenSsh:
         """Try with each shortcut, and then without the one that was in the way."""
         turn.expect(causes.no_answer(target))
         turn.busy()
-        options = [*_overrides(target), *self._proxy(target, via)]
+        options = [*overrides(target), *self._proxy(target, via)]
         shortcuts = _shortcuts(target)
         while not await (process := start([*options, *shortcuts.values()])).greet():
             obstacle = next((sign for sign in shortcuts if sign.search(process.complaints)), None)
@@ -142,19 +142,30 @@ class OpenSsh:
         return ["ProxyCommand=" + shlex.join(forward).replace("%", "%%")]
 
     def _command(self, request: Request, options: Sequence[str], *flags: str) -> list[str]:
-        """Of two equal options, the first wins."""
         if not self.program:
             raise Unreachable(f"{request.alias} needs the `ssh` program; install OpenSSH's client")
-        user = ["-l", request.user] if request.user else []
-        port = ["-p", str(request.port)] if request.port else []
-        settings = [f"-o{option}" for option in options]
-        return [self.program, *self._config, "-T", *flags, *settings, *user, *port, "--", request.alias]
+        return [self.program, *self._config, *flags, *arguments(request, options)]
 
     def _start(self, command: Sequence[str]) -> Client:
         return self._scope.hold(Client(command, self._environment))
 
 
-def _overrides(target: Target) -> list[str]:
+def arguments(request: Request, options: Sequence[str]) -> list[str]:
+    """They end with the alias. Of two equal options, the first wins."""
+    user = ["-l", request.user] if request.user else []
+    port = ["-p", str(request.port)] if request.port else []
+    return ["-T", *(f"-o{option}" for option in options), *user, *port, "--", request.alias]
+
+
+def quick_exchange(target: Target) -> str | None:
+    """The option for a faster key exchange. An order that the user chose stands."""
+    setting = target.get("kexalgorithms")
+    quick = algorithms(setting, _QUICK_EXCHANGES, _QUICK_EXCHANGES)
+    return "KexAlgorithms=" + ",".join(quick) if quick and setting[:1] in "+-" else None
+
+
+def overrides(target: Target) -> list[str]:
+    """The options that every login has, whatever ssh_config says."""
     options = [*_ALWAYS, *(f"{key}={value}" for key, value in _IF_SET.items() if key in target.options)]
     if target.request.known_hosts:
         options.append("UserKnownHostsFile=" + " ".join(map(_quoted, target.user_known_hosts)))
@@ -169,10 +180,8 @@ def _overrides(target: Target) -> list[str]:
 def _shortcuts(target: Target) -> dict[re.Pattern[str], str]:
     """Options that usually help, each under the complaint which shows that it did not."""
     shortcuts = {}
-    setting = target.get("kexalgorithms")
-    quick = algorithms(setting, _QUICK_EXCHANGES, _QUICK_EXCHANGES)
-    if quick and setting[:1] in "+-":  # An order that the user chose stands.
-        shortcuts[_NO_EXCHANGE] = "KexAlgorithms=" + ",".join(quick)
+    if quick := quick_exchange(target):
+        shortcuts[_NO_EXCHANGE] = quick
     # ssh offers all of the agent's keys before a named file, and MaxAuthTries can run out first.
     if target.request.identity_file and target.agent and not target.enabled("identitiesonly"):
         shortcuts[_DENIED] = "IdentitiesOnly=yes"

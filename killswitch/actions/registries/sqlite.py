@@ -103,9 +103,7 @@ class Sqlite:
     def __init__(self, registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> None:
         self._sql, self._fleet = SqliteSql(registry, inventory), fleet
         self._server = inventory.servers[registry.server] if registry.server else None
-        path = registry.sqlite or ""
-        self.label = path if self._server else str(inventory.path.parent / os.path.expanduser(path))
-        self._uri = f"file://{quote_path(os.fsencode(self.label))}?mode=rw"
+        self.label = location(registry, inventory)
 
     async def run(self, build: Callable[[Sql], list[str]], timeout: float, lock_wait: float) -> Reading:
         """Run a script up to its first error, which rolls back an open transaction."""
@@ -113,9 +111,7 @@ class Sqlite:
         if self._server is None:
             until = time.monotonic() + timeout
             return await in_thread(lambda: self._run_here(script, until))
-        text = "".join(f"{statement};\n" for statement in script)
-        body = f"ks_sqlite {quote(self.label)} {quote(self._uri)} {quote(text)}"
-        outcome = await self._fleet.run(self._server, Job(body, needs=("lib/sqlite.sh",), timeout=timeout))
+        outcome = await self._fleet.run(self._server, script_job(self.label, script, timeout))
         answers = [event.fields for event in outcome.events if event.name == "sqlite"]
         if outcome.error or not answers:
             return Reading({}, Trouble.SILENT, outcome.error or "the server gave no answer")
@@ -125,7 +121,7 @@ class Sqlite:
         lines: list[str] = []
         try:
             os.stat(self.label)
-            with contextlib.closing(sqlite3.connect(self._uri, isolation_level=None, uri=True)) as db:
+            with contextlib.closing(sqlite3.connect(_uri(self.label), isolation_level=None, uri=True)) as db:
                 # A script that was reported as unknown must not go on, and commit after a later resume.
                 db.set_progress_handler(lambda: time.monotonic() > until, 10_000)
                 for statement in script:
@@ -137,6 +133,23 @@ class Sqlite:
         except (OSError, sqlite3.Error) as error:
             return _failure(lines, getattr(error, "strerror", None) or str(error))
         return Reading.of(lines)
+
+
+def location(registry: "Registry", inventory: "Inventory") -> str:
+    """The file's full path, on its server or on the controller."""
+    path = registry.sqlite or ""
+    return path if registry.server else str(inventory.path.parent / os.path.expanduser(path))
+
+
+def script_job(path: str, script: list[str], timeout: float) -> Job:
+    """The job that runs a script against the file, and emits one `sqlite` event."""
+    text = "".join(f"{statement};\n" for statement in script)
+    body = f"ks_sqlite {quote(path)} {quote(_uri(path))} {quote(text)}"
+    return Job(body, needs=("lib/sqlite.sh",), timeout=timeout)
+
+
+def _uri(path: str) -> str:
+    return f"file://{quote_path(os.fsencode(path))}?mode=rw"
 
 
 def _read_output(status: str, output: str) -> Reading:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from killswitch.inventory import Inventory, Registry
     from killswitch.remote import Fleet
 
-_LOCK_SHARE = 0.3
+LOCK_SHARE = 0.3
 """Of the deadline, for each wait on a lock. There are two attempts, and the work itself."""
 _LATE = 0.5
 """A database that has just run out of time says more about why than our own timeout would."""
@@ -88,7 +88,7 @@ class Table:
         left, limit = self._time_left()
         try:
             async with asyncio.timeout(limit):
-                reading = await database.run(build, left, min(left, self._deadline * _LOCK_SHARE))
+                reading = await database.run(build, left, min(left, self._deadline * LOCK_SHARE))
         except TimeoutError:
             reading = Reading({}, Trouble.SILENT, f"no answer in {seconds(self._deadline)}")
         except ValueError as error:
