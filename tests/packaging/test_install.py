@@ -23,7 +23,7 @@ DISTRIBUTION = "killswitch-orchestrator"
 
 def run(*command, cwd):
     environment = {
-        key: value for key, value in os.environ.items() if not key.startswith(("COVERAGE", "PIP_"))
+        key: value for key, value in os.environ.items() if not key.startswith(("COVERAGE", "PIP_", "PYTHON"))
     }
     environment["PIP_CONFIG_FILE"] = os.devnull
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)

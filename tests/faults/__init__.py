@@ -1,0 +1,1 @@
+"""The seeded fault campaign: `make faults`. docs/testing.md describes it."""

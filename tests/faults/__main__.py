@@ -1,0 +1,67 @@
+"""Run the fault campaign: python -m tests.faults --seed 1 --scenarios 500"""
+
+import argparse
+import collections
+import functools
+import multiprocessing
+import sys
+import time
+import traceback
+
+from tests.faults.judge import Violation
+from tests.faults.operators import import_killswitch
+from tests.faults.scenario import draw
+from tests.faults.stage import Stage
+from tests.fleet import Fleet, enter_sandbox
+from tests.fleet.needs import missing
+
+NEEDS = ("systemd", "sqlite3", "busybox", "gawk", "mawk")
+
+
+def play(seed, number):
+    """The scenario's counts, and what went wrong in it, if anything."""
+    scenario = draw(seed, number)
+    with Fleet() as fleet:
+        stage = Stage(fleet, scenario)
+        try:
+            stage.play()
+        except Exception as error:
+            cause = str(error) if isinstance(error, Violation) else traceback.format_exc()
+            lines = [f"VIOLATION in scenario {number}: {cause}", f"{scenario.firm} over {scenario.transport}"]
+            again = f"Again: python -m tests.faults --seed {seed} --first {number} --scenarios 1"
+            return stage.counts, "\n  ".join([*lines, *stage.story, again])
+    return stage.counts, None
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description="Mix halts and resumes with faults, and judge from outside.")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--scenarios", type=int, default=500)
+    parser.add_argument("--first", type=int, default=1, help="the number of the first scenario")
+    parser.add_argument("--fleets", type=int, default=4, help="how many scenarios run side by side")
+    return parser.parse_args()
+
+
+def main():
+    options = parse_arguments()
+    enter_sandbox()
+    if absent := missing(*NEEDS):
+        sys.exit(f"The fault campaign needs {', '.join(absent)}.")
+    import_killswitch()
+    numbers = range(options.first, options.first + options.scenarios)
+    totals, violations, began = collections.Counter(), 0, time.monotonic()
+    with multiprocessing.get_context("fork").Pool(options.fleets) as pool:
+        outcomes = pool.imap_unordered(functools.partial(play, options.seed), numbers)
+        for done, (counts, violation) in enumerate(outcomes, 1):
+            totals += counts
+            violations += bool(violation)
+            if violation or done % 25 == 0:
+                print(violation or f"{done} of {len(numbers)}", flush=True)
+    print(*(f"{count:7} {name}" for name, count in sorted(totals.items())), sep="\n")
+    seconds = time.monotonic() - began
+    print(f"Seed {options.seed}: {len(numbers)} scenarios, {violations} with a violation, {seconds:.0f}s")
+    return bool(violations)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,105 @@
+"""Controllers that are forked with killswitch already imported: cheap to start, and real to kill."""
+
+import importlib
+import json
+import os
+import pkgutil
+import signal
+import sys
+import time
+import traceback
+import warnings
+
+from tests.fleet import PHRASE, PIN, Controller
+
+_WARM = ("inventory", "transport", "remote", "journal", "actions", "switch", "report", "notify")
+
+
+def import_killswitch():
+    import killswitch
+
+    with warnings.catch_warnings(action="ignore"):
+        for name in ("asyncssh", "structlog", "killswitch.cli.halt", "killswitch.cli.resume"):
+            importlib.import_module(name)
+        for module in pkgutil.walk_packages(killswitch.__path__, "killswitch."):
+            if module.name.split(".")[1] in _WARM and "venues." not in module.name:
+                importlib.import_module(module.name)
+
+
+class Operator(Controller):
+    def begin(self, command):
+        return Attempt(self, command)
+
+    def damage_journal(self, dice):
+        """Truncate, overwrite or delete each of its files."""
+        for path in sorted(self.state.rglob("*")):
+            try:
+                content = path.read_bytes()
+                cut = dice.randint(0, len(content))
+                harm = dice.choice(
+                    [content[:cut], content[:cut] + dice.randbytes(512) + content[cut + 512 :], None]
+                )
+                path.unlink() if harm is None else path.write_bytes(harm)
+            except (IsADirectoryError, FileNotFoundError):
+                continue
+
+
+class Attempt:
+    """One run of the command line."""
+
+    def __init__(self, operator, command):
+        self.command, self.code, self.took, self.killed = command, None, None, False
+        self._began = time.monotonic()
+        self._files = [operator.home / f"{self._began}.{name}" for name in ("out", "err")]
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                os._exit(self._run(operator))
+            except BaseException:
+                traceback.print_exc()
+            os._exit(70)
+
+    def poll(self):
+        """Whether it has ended."""
+        if self.code is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            if pid:
+                self.code, self.took = os.waitstatus_to_exitcode(status), time.monotonic() - self._began
+        return self.code is not None
+
+    def kill(self):
+        if not self.poll():
+            os.kill(self.pid, signal.SIGKILL)
+            self.killed = True
+
+    def describe(self):
+        """Its outcome in a few lines, for the story of a violation."""
+        result = self.result
+        headline = " ".join(result.get(key) or "" for key in ("halt_id", "error"))
+        yield f"{self.command.controller}: exit {self.code} {headline}"
+        if result.get("released"):
+            yield f"    released {' '.join(result['released'])}"
+        for step in result.get("steps", ()):
+            yield "    {server} {name}: {status} {detail}".format(**step)
+        if not result and not self.killed:
+            yield self._files[1].read_text(errors="replace")
+
+    @property
+    def result(self):
+        """What it printed as JSON, or nothing if it did not get that far."""
+        try:
+            return json.loads(self._files[0].read_text())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def _run(self, operator):
+        from killswitch.cli import main
+
+        os.setsid()
+        os.environ.update(operator.environment(PIN, {"TMPDIR": operator.home, "KILLSWITCH_DEBUG": 1}))
+        for descriptor, path in enumerate([os.devnull, *self._files]):
+            os.dup2(os.open(path, os.O_RDWR | os.O_CREAT), descriptor)
+        guard = {0: ["--yes"], 4: ["--confirm", PHRASE]}.get(self.command.level, [])
+        code = main([*self.command.line.split(), *guard, "--json"])
+        sys.stdout.flush()
+        return code

@@ -1,0 +1,109 @@
+"""What a scenario does, drawn from its seed alone. No I/O."""
+
+import random
+from dataclasses import dataclass
+
+CONTROLLERS = ("ana", "ben")
+SERVERS = ("trade", "broker")
+HALTS = ["halt asset BTC-USD", "halt trading", "halt agents", "halt all", "halt all", "halt all"]
+RESUMES = [
+    *["resume", "resume --restore-tokens"] * 2,
+    "resume --to 2",
+    "resume --to 3",
+]
+FAULTS = {
+    "kill controller": 5,
+    "cut connections": 4,
+    "silence": 1,
+    "black hole": 1,
+    "reboot": 3,
+    "full state disk": 2,
+    "full disk": 2,
+    "damage journal": 2,
+    "database writer": 1,
+    "database reader": 1,
+}
+_KINDS = ["plain", "plain", "stubborn", "leaky", "forker", "graceful"]
+
+
+@dataclass(frozen=True)
+class Command:
+    controller: str
+    line: str
+    at: float = 0.0
+    """When it starts, as a share of the time that a command usually takes."""
+
+    @property
+    def is_halt(self):
+        return self.line.startswith("halt")
+
+    @property
+    def level(self):
+        """The level that it halts at; 0 for a resume."""
+        return ["asset", "trading", "agents", "all"].index(self.line.split()[1]) + 1 if self.is_halt else 0
+
+
+@dataclass(frozen=True)
+class Mishap:
+    kind: str
+    target: str
+    at: float
+    """As for a command. Below zero, it is there before the round begins."""
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Round:
+    commands: tuple[Command, ...]
+    mishaps: tuple[Mishap, ...]
+    hurried: bool
+    """It does not wait for scripts that an earlier round left running."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    firm: dict
+    transport: str
+    rounds: tuple[Round, ...]
+    closers: tuple[str, str]
+    """Who runs the last halt, and who the last resume."""
+
+
+def draw(seed, number):
+    dice = random.Random(f"{seed}/{number}")
+    firm = {
+        "systemd": dice.random() < 0.5,
+        "login": dice.choice(["root", "ops"]),
+        "sh": dice.choice(["dash", "bash", "busybox"]),
+        "awk": dice.choice(["gawk", "mawk", "busybox"]),
+        "kinds": {name: dice.choice(_KINDS) for name in ("btc", "eth", "maker", "scout", "api")},
+    }
+    rounds = ()
+    for _ in range(dice.randint(2, 4)):
+        rounds += (_round(dice, rounds),)
+    closers = dice.choice(CONTROLLERS), dice.choice(CONTROLLERS)
+    return Scenario(f"{seed}/{number}", firm, dice.choice(["ssh", "asyncssh"]), rounds, closers)
+
+
+def _round(dice, earlier):
+    index = len(earlier)
+    after_asset_halt = any(command.level == 1 for round_ in earlier for command in round_.commands)
+    resumes = RESUMES + ["resume --asset BTC-USD"] * 3 * after_asset_halt
+    first, second = dice.sample(CONTROLLERS, 2)
+    likelihood_of_halt = 1 if index == 0 else (0.6, 0.25)[index % 2]
+    commands = [Command(first, dice.choice(HALTS if dice.random() < likelihood_of_halt else resumes))]
+    if dice.random() < 0.25:
+        commands.append(Command(second, dice.choice(HALTS + resumes), round(dice.random(), 2)))
+    mishaps = tuple(_mishap(dice, commands) for _ in range(dice.choice([0, 1, 1, 1, 2, 2])))
+    return Round(tuple(commands), mishaps, hurried=dice.random() < 0.3)
+
+
+def _mishap(dice, commands):
+    (kind,) = dice.choices(list(FAULTS), list(FAULTS.values()))
+    if kind in ("kill controller", "damage journal"):
+        target = dice.choice(commands).controller
+    else:
+        target = "broker" if kind.startswith("database") else dice.choice(SERVERS)
+    beforehand = kind not in ("kill controller", "cut connections") and dice.random() < 0.4
+    return Mishap(kind, target, -1 if beforehand else round(dice.random(), 2), dice.choice([1, 1, 2]))

@@ -1,0 +1,201 @@
+"""Plays one scenario on a fleet of its own."""
+
+import collections
+import random
+import signal
+import subprocess
+import time
+
+from tests.faults.judge import Judge, Violation
+from tests.faults.operators import Operator
+from tests.faults.scenario import CONTROLLERS, Command
+from tests.fleet import wait_until
+from tests.fleet.faults import Fault
+from tests.fleet.firm import DATABASE, RUNNING, Firm
+from tests.fleet.processes import signal_all
+
+PATIENCE = 120
+_SCRIPT = r"^(\S*/)?sh -s"
+_LOCKS = {"database writer": "BEGIN IMMEDIATE;", "database reader": "BEGIN;"}
+_UNREACHABLE = ("silence", "black hole")
+
+usual_seconds = {True: 0.8, False: 1.0}
+"""How long a halt and a resume take here lately, so that faults land inside them on any machine."""
+
+
+class Stage:
+    def __init__(self, fleet, scenario):
+        self.scenario, self.dice = scenario, random.Random(scenario.name)
+        self.firm = Firm(fleet, **scenario.firm)
+        self.judge = Judge(self.firm)
+        inventory = self._write_inventory(deadline="3s")
+        self.operators = {name: Operator(fleet.folder / name, inventory) for name in CONTROLLERS}
+        self.attempts, self.lasting = [], {}
+        self.counts = collections.Counter()
+        self.story = []
+
+    def play(self):
+        try:
+            for index, round_ in enumerate(self.scenario.rounds):
+                self._play_round(index, round_)
+                self._lift(after_round=index)
+            self._lift(after_round=float("inf"))
+            self._close()
+        finally:
+            for attempt in self.attempts:
+                attempt.kill()
+                wait_until(attempt.poll)
+            self._lift(after_round=float("inf"))
+            self.counts["claims checked"] = self.judge.claims
+
+    def _play_round(self, index, round_):
+        if not round_.hurried:
+            self._wait_for_scripts()
+        raced = len(round_.commands) > 1 or any(map(_runs_a_script, self.firm.fleet.servers.values()))
+        self.counts["races"] += raced
+        self.attempts = []
+        events = sorted([*round_.commands, *round_.mishaps], key=lambda event: event.at)
+        span, began = usual_seconds[round_.commands[0].is_halt], None
+        for event in events:
+            if began:
+                time.sleep(max(0, began + event.at * span - time.monotonic()))
+            if isinstance(event, Command):
+                began = began or time.monotonic()
+                self._begin(event)
+            else:
+                self._inflict(event, index)
+        self._finish(calm=not round_.mishaps and not self.lasting and not raced)
+        if raced:
+            self._wait_for_scripts()
+        self._judge_claims(raced)
+
+    def _begin(self, command):
+        self.story.append(f"{command.controller}: {command.line}")
+        self.counts["halts" if command.is_halt else "resumes"] += 1
+        self.judge.allow(command.level)
+        self.attempts.append(self.operators[command.controller].begin(command))
+
+    def _finish(self, calm):
+        for attempt in self.attempts:
+            try:
+                wait_until(attempt.poll, timeout=PATIENCE)
+            except AssertionError:
+                raise Violation(f"hang: {attempt.command}") from None
+            self.story.extend(attempt.describe())
+            no_such_asset = attempt.code == 2 and "--asset" in attempt.command.line
+            if not (
+                attempt.killed or no_such_asset or ("steps" in attempt.result and attempt.code in (0, 1))
+            ):
+                raise Violation(f"crash: {attempt.command}")
+            if calm:
+                kind = attempt.command.is_halt
+                usual_seconds[kind] += (attempt.took - usual_seconds[kind]) / 4
+
+    def _judge_claims(self, raced):
+        self.judge.check_bystanders()
+        for attempt in self.attempts:
+            if "steps" not in attempt.result:
+                continue
+            if attempt.command.is_halt:
+                self.judge.check_halt(attempt.result)
+            elif not raced:  # A halt that overtakes a resume rightly undoes its effects.
+                self.judge.check_resume(attempt.result)
+
+    def _close(self):
+        self._wait_for_scripts()
+        self._write_inventory(deadline="60s")
+        halter, resumer = self.scenario.closers
+        ends = {
+            Command(halter, "halt all"): self.judge.check_all_stopped,
+            Command(resumer, "resume --restore-tokens"): self.judge.check_all_restored,
+        }
+        for command, check in ends.items():
+            self.attempts = []
+            self._begin(command)
+            self._finish(calm=True)
+            self._judge_claims(raced=False)
+            check()
+            if self.attempts[0].code:
+                raise Violation(f"3: with the faults lifted, `{command.line}` failed")
+
+    def _inflict(self, mishap, index):
+        running = [attempt for attempt in self.attempts if not attempt.poll()]
+        self.story.append(f"fault: {mishap.kind} {mishap.target}" + " (in mid-run)" * bool(running))
+        server = self.firm.fleet.servers.get(mishap.target)
+        key = ("disk" if "disk" in mishap.kind else mishap.kind, mishap.target)
+        if mishap.kind == "kill controller":
+            running = [attempt for attempt in running if attempt.command.controller == mishap.target]
+            for attempt in running:
+                attempt.kill()
+        elif mishap.kind == "damage journal":
+            self.operators[mishap.target].damage_journal(self.dice)
+        elif mishap.kind == "cut connections":
+            running = running if server.cut_connections() else []
+        elif mishap.kind == "reboot":
+            self._reboot(server)
+        elif key not in self.lasting:
+            self.lasting[key] = index + mishap.rounds - 1, self._lasting_fault(mishap.kind, server)
+        if running or mishap.kind not in ("kill controller", "cut connections"):
+            self.counts[mishap.kind] += 1
+            self.counts["faults in mid-run"] += bool(running)
+
+    def _lasting_fault(self, kind, server):
+        if kind in _LOCKS:
+            return _lock_database(server.path(DATABASE), _LOCKS[kind])
+        if kind == "silence":
+            return server.silence()
+        if kind == "black hole":
+            hole = server.black_hole()
+            # A connection that its client gave up meanwhile would otherwise linger for minutes.
+            return Fault(lambda: (server.cut_connections(), hole.lift()))
+        return server.fill_disk(everything=kind == "full disk")
+
+    def _lift(self, after_round):
+        for key, (last_round, fault) in list(self.lasting.items()):
+            if last_round <= after_round:
+                self.story.append(f"lifted: {' '.join(key)}")
+                fault.lift()
+                del self.lasting[key]
+
+    def _reboot(self, server):
+        """Units come back as systemd decides. A plain process comes back only if it was running."""
+        hidden = ("black hole", server.name) in self.lasting
+        with Fault(lambda: None) if hidden else server.black_hole():
+            for _ in range(3):
+                signal_all(server.processes(), signal.SIGSTOP)
+            ours = [daemon for daemon in self.firm.daemons.values() if daemon.server is server]
+            plain = [daemon for daemon in ours if "systemd" not in self.firm.listed.get(daemon.name, {})]
+            was_up = [daemon for daemon in plain if daemon.running]
+            server.reboot()
+            for daemon in was_up:
+                daemon.start()
+            for daemon in set(ours) - set(plain):
+                server.wait_until_idle()
+                if daemon.name in RUNNING and server.show(daemon.name) == "active":
+                    daemon.wait_until_up()
+            self.judge.rebooted(server)
+
+    def _wait_for_scripts(self):
+        """A script on a server that is cut off may be waiting for its own text, so it is left to race."""
+        for server in self.firm.fleet.servers.values():
+            if not any((kind, server.name) in self.lasting for kind in _UNREACHABLE):
+                wait_until(lambda server=server: not _runs_a_script(server), "scripts to end", PATIENCE)
+
+    def _write_inventory(self, deadline):
+        timing = {"grace": "200ms", "settle": "100ms", "deadline": deadline}
+        return self.firm.inventory(timing=timing, ssh={"transport": self.scenario.transport})
+
+
+def _runs_a_script(server):
+    return bool(server.pids(_SCRIPT))
+
+
+def _lock_database(path, begin):
+    """From another process, because a fork must not inherit an open SQLite connection."""
+    holder = subprocess.Popen(
+        ["sqlite3", "-bail", path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
+    holder.stdin.write(f".timeout 500\n{begin}\nSELECT count(*) FROM agent_registry;\n".encode())
+    holder.stdin.flush()
+    holder.stdout.readline()
+    return Fault(lambda: (holder.kill(), holder.communicate()))
