@@ -1,6 +1,7 @@
 """`killswitch demo`."""
 
 import contextlib
+import json
 import shlex
 import signal
 from collections.abc import Iterable, Iterator
@@ -32,7 +33,7 @@ _TO_TRY = (
     killswitch demo --keep
     """
 )
-@click.option("--keep", is_flag=True, help="Leave the fleet up afterwards, and print commands to try.")
+@click.option("--keep", is_flag=True, help="Leave the fleet and its page up, and print commands to try.")
 def demo(run: Invocation, keep: bool) -> int:
     """Try it on a built-in fleet.
 
@@ -54,8 +55,10 @@ def demo(run: Invocation, keep: bool) -> int:
                 fleet.keep()
     except DemoError as error:
         raise click.ClickException(f"the demo failed: {error}") from None
-    document = {"success": True, "checked": tour.seen, "folder": str(fleet.world.folder) if keep else None}
-    ending = _invitation(fleet.world) if keep else [Line("The fleet and its folder are gone.")]
+    page = json.loads(fleet.world.page.read_text()) if keep else None
+    folder = str(fleet.world.folder) if keep else None
+    document = {"success": True, "checked": tour.seen, "folder": folder, "page": page}
+    ending = _invitation(fleet.world, page) if page else [Line("The fleet and its folder are gone.")]
     run.report(document, [Line(), Line("DEMO COMPLETE", Tone.GOOD), *ending])
     return 0
 
@@ -76,13 +79,15 @@ def _stopping_once() -> Iterator[None]:
         yield
 
 
-def _invitation(world: "World") -> list[Line]:
+def _invitation(world: "World", page: dict[str, str]) -> list[Line]:
     from killswitch.demo.world import KEPT_HOURS, PIN
 
     launcher = shlex.quote(str(world.launcher))
     return [
         Line(f"The fleet stays up for {KEPT_HOURS} hours. Its PIN is {PIN}. Try:"),
         *(Line(f"  {launcher} {command}", whole=True) for command in _TO_TRY),
+        Line(f"The page: {page['url']}", whole=True),
+        Line(f"Its token: {page['token']}", whole=True),
         Line(f"Inventory: {world.inventory}", whole=True),
         Line(f"To end it: rm -rf {shlex.quote(str(world.folder))}", Tone.STRONG, whole=True),
     ]

@@ -69,9 +69,16 @@ async def _serve(world: World) -> None:
             else:
                 await sshd.start(world.folder / server, world.environment(), ports[server])
         if order:
-            print("ok", flush=True)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(_removal(sshd.identity_file), KEPT_HOURS * 3600)
+            await _keep(world, sshd.identity_file)
+
+
+async def _keep(world: World, until_removed: Path) -> None:
+    from killswitch.demo.page import serving  # Only a kept demo pays for aiohttp.
+
+    async with serving(world):
+        print("ok", flush=True)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(_removal(until_removed), KEPT_HOURS * 3600)
 
 
 async def _next_order() -> list[str]:

@@ -52,6 +52,7 @@ class World:
         self.folder = folder
         self.inventory = folder / "demo.yaml"
         self.launcher = folder / "killswitch"
+        self.page = folder / "page.json"
         self.registry = folder / "ny2" / "registry.db"
         self.env_files = [self.home(name) / ".env" for name in ("btc-bot", "maker")]
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -73,6 +74,14 @@ def test_a_kept_fleet_takes_commands_until_its_folder_is_removed(temp):
         next(line for line in lines if line.endswith("halt asset BTC-USD")), shell=True, check=True
     )
     assert not any("btc-bot" in line for line in processes(temp).values())
+
+    said = dict(line.split(": ", 1) for line in lines if ": " in line)
+    with urlopen(said["The page"]) as page:
+        assert b"Halt trading" in page.read()
+    assert any("eth-bot" in line for line in processes(temp).values())
+    operator = {"Authorization": f"Bearer {said['Its token']}"}
+    urlopen(Request(f"{said['The page']}/api/halt", b'{"level": 2}', operator)).close()
+    assert not any("eth-bot" in line for line in processes(temp).values())
 
     subprocess.run(lines[-1].removeprefix("To end it: "), shell=True, check=True)
     wait_until(lambda: is_clean(temp), "the fleet to end")
