@@ -79,5 +79,9 @@ async def contained(step: Step, work: Callable[[], Awaitable[Step]]) -> Step:
     try:
         return replace(await work(), kind=step.kind, name=step.name, server=step.server)
     except Exception as error:
-        # Its text stays out: it may quote a password.
-        return replace(step, status=Status.UNKNOWN, detail=f"killswitch hit a {type(error).__name__} here")
+        return replace(step, status=Status.UNKNOWN, detail=own_fault(error))
+
+
+def own_fault(error: Exception) -> str:
+    """A fault of killswitch itself, as a step's detail. Its text stays out: it may quote a password."""
+    return f"killswitch hit a {type(error).__name__} here"

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from killswitch.model import Halt, Kind, Status
 from killswitch.plan import ServerPlan
-from killswitch.remote import Event, folder, jobs
+from killswitch.remote import Event, Outcome, folder, jobs
 from killswitch.remote.folder import Folder
 from killswitch.remote.targets import Target
 from killswitch.switch.board import Board
-from killswitch.switch.context import Context
+from killswitch.switch.context import Context, own_fault
 from killswitch.switch.kept import NoteKeeper
 from killswitch.switch.verdicts import Verdicts
 
@@ -43,9 +43,12 @@ async def stop_server(
     """Run the halt's script there, and put a verdict for each of its steps on the board."""
     server = plan.server
     targets = [*(context.targets[daemon.name] for daemon in plan.daemons), *map(Target.of, plan.env_files)]
-    job = jobs.halt_job(context.site(server), order.halt, order.record, targets, plan.gated, order.ask)
     listener = _Listener(context, order.halt, plan, targets, board, on_signalled)
-    outcome = await context.fleet.run(server, job, listener.take)
+    try:
+        job = jobs.halt_job(context.site(server), order.halt, order.record, targets, plan.gated, order.ask)
+        outcome = await context.fleet.run(server, job, listener.take)
+    except Exception as error:
+        outcome = Outcome(error=own_fault(error))
     listener.verdicts.close(Status.UNKNOWN, outcome.error)
     await asyncio.gather(*listener.saving)
     unknown = any(

@@ -51,5 +51,5 @@ def warn_if_revoked(context: Context, counted: "dict[str, Census | None]", level
     for name, found in counted.items():
         if found.revoked if found else context.inventory.registries[name].level <= level:
             context.warn(
-                f"tokens in {name} are still revoked; `killswitch resume --restore-tokens` restores them"
+                f"tokens in {name} are still revoked; a resume with --restore-tokens restores them"
             )

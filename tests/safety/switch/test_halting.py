@@ -2,12 +2,13 @@
 
 import asyncio
 import threading
+from pathlib import Path
 
 import pytest
 
 from killswitch import KillSwitch
 from killswitch.journal import Journal
-from killswitch.remote import Fleet
+from killswitch.remote import Fleet, script
 from tests.exchanges import ENVIRONMENT, Binance
 from tests.safety.rig import (
     DOWN,
@@ -127,6 +128,16 @@ def test_a_fault_in_one_action_is_that_steps_alone(fleet, bots, tmp_path, monkey
     monkeypatch.setattr("killswitch.actions.registries.revoke", lambda *_: {}["postgres://secret"])
     result = switch_for(fleet, *bots, registries={"r": registry(tmp_path / "db")}).halt(**FULL_STOP)
     assert (result.error, "secret" in str(result), bots[0].gone) == ("1 of 5 steps is unknown", False, True)
+
+
+def test_a_fault_in_one_servers_script_is_that_servers_alone(fleet, bots, monkeypatch):
+    def library(name):
+        return Path("/missing").read_text() if name == "managers/command.sh" else script.library(name)
+
+    monkeypatch.setattr("killswitch.remote.session.library", library)
+    entries = {"legacy": {"servers": "b", "role": "trading", "command": {"stop": "true", "status": "exit 3"}}}
+    result = switch_for(fleet, *bots, entries=entries).halt(2)
+    assert ({one.server for one in result.failures}, bots[0].gone) == ({"b"}, True)
 
 
 def test_hooks_run_before_and_after_the_stops(fleet, bots, tmp_path):
