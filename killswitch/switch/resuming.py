@@ -103,7 +103,9 @@ class Resuming:
         await asyncio.gather(*map(self._undo_hook, self._hooks))
 
     async def _restore(self, step: Step) -> None:
-        self._board.put(await contained(step, functools.partial(tokens.restore, self._context, step.name)))
+        known = {halt.id for halt in (*self._reading.view.active, *self._lowering.replacements)}
+        work = functools.partial(tokens.restore, self._context, step.name, [*self._reading.folders], known)
+        self._board.put(await contained(step, work))
 
     async def _release_server(self, release: Release, failures: Sequence[Step]) -> None:
         name = release.server.name

@@ -1,12 +1,14 @@
 """Registries, as a resume and a status see them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from killswitch import plan
 from killswitch.model import Halt, Kind, Level, Status, Step
 from killswitch.switch.context import Context
+from killswitch.switch.reading import read_fleet
 
 if TYPE_CHECKING:
     from killswitch.actions.registries import Census
@@ -30,11 +32,25 @@ def restorable(context: Context, remaining: Sequence[Halt], scope: plan.Scope, w
     return steps
 
 
-async def restore(context: Context, name: str) -> Step:
-    """Put back one registry's tokens."""
+async def restore(context: Context, name: str, servers: Sequence[str], known: Collection[str]) -> Step:
+    """Put back one registry's tokens, unless `servers` now hold a halt of it that is not among `known`."""
     from killswitch.actions import registries
 
-    return await registries.restore(context.inventory.registries[name], context.inventory, context.fleet)
+    inventory, registry = context.inventory, context.inventory.registries[name]
+    step = await registries.restore(registry, inventory, context.fleet)
+    if step.status is Status.ALREADY:
+        return step
+    # A halt writes its records before it revokes, so it either shows here or has yet to revoke.
+    for halt in (await read_fleet(context, servers)).view.active:
+        if halt.id not in known and name in revoked_by(context, [halt]):
+            now = asyncio.Event()
+            now.set()
+            again = await registries.revoke(registry, inventory, halt, context.fleet, now)
+            outcome = "they are revoked again" if again.ok else "they may be live; halt again"
+            return replace(
+                again, status=Status.FAILED, detail=f"a new halt arrived during the resume, and {outcome}"
+            )
+    return step
 
 
 async def census(context: Context, names: Sequence[str]) -> "dict[str, Census | None]":
@@ -50,6 +66,4 @@ def warn_if_revoked(context: Context, counted: "dict[str, Census | None]", level
     """A daemon that is back without its token looks broken, so say why. `level` is the highest released."""
     for name, found in counted.items():
         if found.revoked if found else context.inventory.registries[name].level <= level:
-            context.warn(
-                f"tokens in {name} are still revoked; a resume with --restore-tokens restores them"
-            )
+            context.warn(f"tokens in {name} are still revoked; a resume with --restore-tokens restores them")
