@@ -1,0 +1,195 @@
+"""`killswitch drill`."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import click
+
+from killswitch.cli import _complete
+from killswitch.cli._command import reason_option, subcommand
+from killswitch.cli._invocation import Invocation, Refused
+from killswitch.model import Level, UsageError
+from killswitch.report.commands import halt_words, short_path
+from killswitch.report.lines import Line, Tone
+from killswitch.text import printable
+
+if TYPE_CHECKING:
+    from killswitch.drill.result import DrillResult, Stage
+    from killswitch.drill.running import Drill
+
+_WATCH = 3.0
+
+
+def _seconds(text: str) -> float:
+    from killswitch.inventory.fields import duration
+
+    return duration(f"{text}s" if text.replace(".", "", 1).isdigit() else text)
+
+
+@subcommand(
+    examples="""
+    killswitch drill
+    killswitch drill trading
+    killswitch drill --against hosts.ini
+    killswitch drill --junit drill.xml
+    killswitch drill trading --live
+    """
+)
+@click.argument("word", metavar="[LEVEL]", default="all", shell_complete=_complete.levels)
+@click.argument("assets", metavar="[ASSET]...", nargs=-1, shell_complete=_complete.asset_names)
+@click.option("--live", is_flag=True, help="Really halt, then resume. Needs live_drills: true.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before a live drill.")
+@click.option("--confirm", metavar="PHRASE", help="The phrase for a live full stop, in place of the prompt.")
+@click.option(
+    "--watch", type=_seconds, metavar="TIME", help="How long a live drill stays halted. Default: 3s."
+)
+@click.option(
+    "--against", type=click.Path(), help="Fail for each host of this Ansible inventory that is missing."
+)
+@click.option("--max-time", type=_seconds, metavar="TIME", help="Fail if it takes longer, --watch aside.")
+@click.option("--junit", type=click.Path(), metavar="FILE", help="Write JUnit XML, for CI.")
+@click.option("--report", type=click.Path(), metavar="FILE", help="Write a page with a timeline per server.")
+@click.option("--notify", is_flag=True, help="Send the verdict to the notifiers. A live drill always does.")
+@reason_option
+def drill(
+    run: Invocation,
+    word: str,
+    assets: tuple[str, ...],
+    live: bool,
+    yes: bool,
+    confirm: str | None,
+    watch: float | None,
+    against: str | None,
+    max_time: float | None,
+    junit: str | None,
+    report: str | None,
+    notify: bool,
+    reason: str,
+) -> int:
+    """Rehearse a halt.
+
+    Connects to everything that a halt up to LEVEL (default: all) will need, and says what would fail
+    and how to fix it. It changes nothing, unless --live is given.
+    """
+    from killswitch.drill.running import Drill
+    from killswitch.switch import requests
+
+    level = Level.parse(word)
+    if watch is not None and not live:
+        raise UsageError("--watch is for a live drill; add --live, or leave it out")
+    inventory = run.load()
+    _check_outputs([path for path in (junit, report) if path is not None], [str(inventory.path), against])
+    signed = requests.signature(None, f"drill: {reason}" if reason else "drill")
+    halt = requests.halt(inventory, level, assets or (["*"] if level is Level.ASSET else ()), (), signed)
+    asked = Drill(
+        inventory=inventory,
+        halt=halt,
+        live=live,
+        phrase=confirm,
+        watch=_WATCH if watch is None else watch,
+        max_time=max_time,
+        announce=notify,
+        warnings=[warning for warning in inventory.warnings if warning not in run.warnings],
+    )
+    result = _run(run, asked if against is None else _compared(asked, against), yes)
+    written = _write(run, result, junit, report)
+    words = ["drill", *(["--live"] if live else []), *(["--against", against] if against else [])]
+    _show(run, result, [*words, *([] if level is Level.ALL else halt_words(level, assets)[1:])])
+    return result.exit_code or int(not written)
+
+
+def _check_outputs(paths: list[str], inputs: list[str | None]) -> None:
+    """Before anything is halted for a report that could not be kept."""
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for path in paths:
+        real = os.path.realpath(path)
+        if real in taken:
+            raise UsageError(f"{path} is another of this command's files; give each report its own")
+        taken.add(real)
+        if os.path.isdir(real) or not os.access(
+            path if os.path.exists(path) else os.path.dirname(real), os.W_OK
+        ):
+            raise UsageError(f"{path!r} cannot be written; name a file in a folder that you may write in")
+
+
+def _compared(asked: "Drill", ansible: str) -> "Drill":
+    from killswitch.drill.controller import strangers
+    from killswitch.init.ansible import unknown_hosts
+
+    hosts, unread = unknown_hosts(ansible, asked.inventory)
+    warnings = [*asked.warnings, *(f"not read from {ansible}: {note}" for note in unread)]
+    return replace(asked, found=strangers(hosts, ansible), warnings=warnings)
+
+
+def _run(run: Invocation, asked: "Drill", yes: bool) -> "DrillResult":
+    from killswitch.drill import running
+    from killswitch.drill.lines import DOING
+
+    try:
+        asked = _consent(run, asked, yes) if asked.live else replace(asked, pin=_pin_to_try(run, asked))
+    except Refused as refusal:
+        why = str(refusal)
+        return run.drive(lambda _: running.refuse(asked, why))
+    with run.progress() as progress:
+
+        def on_stage(stage: "Stage") -> None:
+            progress.doing = DOING[stage]
+
+        return run.drive(lambda interrupt: running.run(asked, interrupt, on_stage))
+
+
+def _takes_pin(asked: "Drill") -> bool:
+    return asked.halt.level >= Level.AGENTS and asked.inventory.pin_hash not in (None, "none")
+
+
+def _pin_to_try(run: Invocation, asked: "Drill") -> str | None:
+    return run.pin([Line("Type the PIN to try it, or just press Enter.")]) if _takes_pin(asked) else None
+
+
+def _consent(run: Invocation, asked: "Drill", yes: bool) -> "Drill":
+    """Say what will really stop, and ask for whatever was not given."""
+    from killswitch import plan
+    from killswitch.drill import live, running
+    from killswitch.report.stakes import stakes
+
+    inventory, level = asked.inventory, asked.halt.level
+    if not inventory.live_drills:
+        raise Refused(live.NOT_ALLOWED)
+    if run.interactive and (why := run.consult(lambda: running.obstacle(asked))):
+        raise Refused(why)
+    if not yes:
+        roles = {name: daemon.role for name, daemon in inventory.daemons.items()}
+        if run.interactive:
+            run.prompts.show(stakes(level, plan.make(inventory, asked.halt).steps(), roles))
+        run.confirm("Really halt, and then resume?")
+    pin, phrase = run.pin() if _takes_pin(asked) else None, asked.phrase
+    if level is Level.ALL and phrase is None:
+        phrase = run.ask(f"Type {printable(inventory.confirmation)}: ")
+    if (_takes_pin(asked) and pin is None) or (level is Level.ALL and phrase is None):
+        run.screen.say("With no terminal, the PIN comes from KILLSWITCH_PIN and the phrase from --confirm.")
+    return replace(asked, pin=pin, phrase=phrase)
+
+
+def _write(run: Invocation, result: "DrillResult", junit_path: str | None, page_path: str | None) -> bool:
+    from killswitch.drill import junit, page
+
+    written = True
+    for path, render in ((junit_path, junit.render), (page_path, page.render)):
+        if path is None:
+            continue
+        try:
+            with open(path, "w", encoding="utf-8") as file:
+                file.write(render(result))
+            run.screen.show([Line(f"Wrote {short_path(path)}", whole=True)])
+        except OSError as error:
+            run.stderr.say(f"Error: {path} was not written ({error.strerror}); name another place", Tone.BAD)
+            written = False
+    return written
+
+
+def _show(run: Invocation, result: "DrillResult", words: list[str]) -> None:
+    from killswitch.drill.lines import all_warnings, drill_lines
+
+    document = {**result.to_dict(), "warnings": run.all_warnings(all_warnings(result))}
+    run.report(document, [Line(), *drill_lines(result, run.commands, words)])

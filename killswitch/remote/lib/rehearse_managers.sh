@@ -1,0 +1,72 @@
+# shellcheck shell=sh disable=SC2034,SC2154
+# The `rehearse` verb of the commonest managers, kept out of the script that every halt sends.
+
+# ks_vet_command TEXT sets ks_obstacle if the text cannot run. Only a plain first word is looked up.
+ks_vet_command() {
+    ks_obstacle='' ks_program=${1%%[ "$ks_tab$ks_nl"]*}
+    if ! printf '%s\n' "$1" | sh -n 2>/dev/null; then
+        ks_obstacle='is not valid shell'
+        return
+    fi
+    case $ks_program in
+        '' | *[!A-Za-z0-9_./+-]*) ;;
+        /*) [ -f "$ks_program" ] && [ -x "$ks_program" ] || ks_obstacle="runs $ks_program, which is no program here" ;;
+        */*) ;;
+        *) ks_has "$ks_program" || ks_obstacle="runs $ks_program, which is not on this login's PATH" ;;
+    esac
+}
+
+ks_rehearse_start() {
+    ks_vet_command "$m_start"
+    if [ -z "$m_start" ]; then
+        ks_caution "no way to resume it; give it a \`start\` command"
+    elif [ -n "$ks_obstacle" ]; then
+        ks_caution "no way to resume it: \`start\` $ks_obstacle; correct that"
+    fi
+}
+
+process_rehearse() { ks_rehearse_start; }
+
+command_rehearse() {
+    ks_vet_command "$m_stop"
+    [ -z "$ks_obstacle" ] || ks_flaw "\`stop\` $ks_obstacle; correct that"
+    ks_vet_command "$m_kill"
+    [ -z "$ks_obstacle" ] || ks_flaw "\`kill\` $ks_obstacle; correct that"
+    ks_rehearse_start
+    ks_remark "\`stop\` was not run"
+}
+
+systemd_rehearse() {
+    if [ -z "$m_user" ] && ! ks_is_root; then
+        ks_flaw 'only root may stop and hold a system unit; set sudo: true'
+        return
+    fi
+    systemd_folders
+    ks_find_obstacle "$systemd_lasting/$m_unit.d" "$m_user"
+    [ -z "$ks_obstacle" ] || ks_flaw "cannot hold it: $ks_obstacle"
+    systemd_call "$m_unit" show -p LoadState,RefuseManualStop,RefuseManualStart,Transient,DropInPaths ||
+        { ks_flaw "cannot read its settings: $systemd_said; drill again" && return; }
+    systemd_block=$ks_nl$systemd_said
+    systemd_rehearse_setting RefuseManualStop=yes 'systemd refuses to stop it, so it gets no TERM; remove RefuseManualStop'
+    systemd_rehearse_setting RefuseManualStart=yes 'no way to resume it; remove RefuseManualStart'
+    systemd_rehearse_setting Transient=yes 'no way to resume it: it is gone once it stops; give it a unit file'
+    systemd_rehearse_setting LoadState=masked 'no way to resume it: it is masked; unmask it'
+    systemd_rehearse_drop_ins
+}
+
+systemd_rehearse_setting() {
+    systemd_field "${1%=*}"
+    [ "$ks_value" != "${1#*=}" ] || ks_caution "$2"
+}
+
+# Drop-ins apply in the order of their names, and an empty condition clears those before it.
+systemd_rehearse_drop_ins() {
+    systemd_list_field DropInPaths
+    set -f
+    for systemd_path in $ks_value; do
+        printf '%s\n' "${systemd_path##*/}" "$systemd_drop_in" | LC_ALL=C sort -c 2>/dev/null && continue
+        ! grep -Eq '^[[:space:]]*Condition[A-Za-z]*[[:space:]]*=[[:space:]]*$' "$systemd_path" ||
+            ks_caution "can restart: $systemd_path would cancel the hold; rename it to sort before $systemd_drop_in"
+    done
+    set +f
+}
