@@ -1,0 +1,86 @@
+"""`killswitch export`."""
+
+import os
+import shlex
+from typing import TYPE_CHECKING
+
+import click
+
+from killswitch.cli._command import subcommand
+from killswitch.cli._invocation import Invocation
+from killswitch.cli._screen import STDOUT
+from killswitch.model import UsageError
+from killswitch.report.lines import Line, Tone
+
+if TYPE_CHECKING:
+    from killswitch.inventory import Inventory
+
+_LARGEST_COPY = 2**30
+
+
+@subcommand(
+    examples="""
+    killswitch export > halt.sh
+    sh halt.sh trading
+    killswitch export --check halt.sh
+    """
+)
+@click.option(
+    "--check", "copy", type=click.Path(readable=False), metavar="FILE", help="Exit 1 if it is stale."
+)
+def export(run: Invocation, copy: str | None) -> int:
+    """Print a halt script that needs no Python.
+
+    It runs all four levels with only sh and ssh, and `killswitch resume` undoes it.
+    """
+    if copy is not None:
+        return _check(run, copy)
+    if run.json:
+        raise UsageError("--json goes with --check; the script itself is not JSON")
+    # As bytes: a pattern that the locale had to respell would match nothing, and read as stopped.
+    run.outbox.post(STDOUT, _render(run.load(screen=run.stderr)))
+    return run.deliver("")
+
+
+def _render(inventory: "Inventory") -> bytes:
+    from killswitch.export.script import render
+    from killswitch.transport import Unreachable
+
+    try:
+        return render(inventory)
+    except Unreachable as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _check(run: Invocation, path: str) -> int:
+    from killswitch.export.seal import staleness
+
+    inventory = run.load()
+    why = staleness(_read(path), inventory, _render)
+    lines = [Line(f"CURRENT: {path}", Tone.GOOD)]
+    if why:
+        again = f"{run.commands.spell('export')} > {shlex.quote(path)}"
+        lines = [
+            Line(f"STALE: {path}", Tone.BAD),
+            Line(f"  {why}"),
+            Line(f"Next: {again}", Tone.STRONG, True),
+        ]
+    document = {
+        "inventory": inventory.name,
+        "path": path,
+        "success": not why,
+        "stale": bool(why),
+        "error": why,
+    }
+    run.report(document, lines)
+    return int(bool(why))
+
+
+def _read(path: str) -> bytes:
+    try:
+        if os.path.getsize(path) > _LARGEST_COPY:
+            raise UsageError(f"{path} is over 1 GB, so it is no exported script; check the path")
+        with open(path, "rb") as file:
+            return file.read(_LARGEST_COPY)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; name a file that export wrote") from None

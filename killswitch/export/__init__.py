@@ -1,0 +1,1 @@
+"""The fallback: one shell script that halts the fleet with only `sh` and `ssh`."""
