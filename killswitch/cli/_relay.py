@@ -139,8 +139,8 @@ class _Relay:
     def _take(self, word: bytes, said: Any, progress: Progress) -> None:
         if word == b"out":
             self.planned += map(Step.from_dict, said["planned"])
-            scope = (tuple(said[key]) for key in ("servers", "assets", "only"))
-            self._announce(Halt("", Level(said["level"]), "", *scope), progress)
+            servers, assets, only = (tuple(said[key]) for key in ("servers", "assets", "only"))
+            self._announce(Halt("", Level(said["level"]), "", servers, assets, only), progress)
         elif word == b"steps":
             for step in map(Step.from_dict, said):
                 progress.add(step)

@@ -1,7 +1,10 @@
 """`killswitch status`."""
 
+from typing import Any
+
 from killswitch.cli._command import last_good_option, only_option, subcommand
 from killswitch.cli._invocation import Invocation
+from killswitch.model import FleetStatus
 from killswitch.report.commands import repeated
 from killswitch.report.lines import Line
 from killswitch.report.readiness import readiness_lines
@@ -28,7 +31,11 @@ def status(run: Invocation, only: tuple[str, ...], last_good: bool) -> int:
 
     from killswitch.cli._readiness import readiness
 
-    found, ready = run.consult(lambda: asyncio.gather(switch.status_async(only=only), readiness(switch)))
+    async def ask() -> tuple[FleetStatus, dict[str, Any]]:
+        ready = asyncio.create_task(readiness(switch))
+        return await switch.status_async(only=only), await ready
+
+    found, ready = run.consult(ask)
     document = {**found.to_dict(), **ready, "warnings": run.all_warnings(found.warnings)}
     run.report(document, [*readiness_lines(ready), Line(), *status_lines(found, run.commands, only)])
     return found.exit_code

@@ -51,6 +51,14 @@ class KeptFleet(Fleet):
             name for name, link in self.links.items() if not (link.session or self._servers[name].retired)
         ]
 
+    def is_armed(self, name: str) -> bool:
+        """Whether this server has a kept connection that is not in doubt."""
+        return bool(self.links[name].trusted)
+
+    async def until_armed(self, name: str) -> None:
+        """Return once it has."""
+        await self.links[name].until_armed()
+
     async def connect(self, server: Server, timeout: float) -> Session:
         """The kept session, which is replaced if it does not answer soon."""
         link = self.links[server.name]
@@ -67,7 +75,7 @@ class KeptFleet(Fleet):
         if not (session := link.trusted):
             return Outcome(error=link.trouble or "the connection is silent")
         asked = self._loop.time()
-        watch = self._loop.call_later(_ROUTINE_ANSWER, lambda: link.heard > asked or link.doubt())
+        watch = self._loop.call_later(_ROUTINE_ANSWER, lambda: link.doubt() if link.heard < asked else None)
         try:
             async with asyncio.timeout(job.timeout):
                 error = await session.run(job, events.append)

@@ -121,12 +121,13 @@ class _Errand:
         secrets = self._switch.inventory.secret_names.intersection(request["variables"]) - {"KILLSWITCH_PIN"}
         self._lacks_secret = not all(map(os.environ.get, secrets))
         self._lacks_agent = request["agent"] not in (None, "", os.environ.get("SSH_AUTH_SOCK"))
-        self._unarmed = set(service.fleet.unarmed)
+        self._armed, self._all_armed = set(service.fleet.armed), not service.fleet.unarmed
         self._interrupt = asyncio.Event()
         self._halt: Halt | None = None
         self._unsignalled: set[str | None] = set()
         self._steps: list[Step] = []
         self._loop = asyncio.get_running_loop()
+        service.make_way()
         gc.disable()  # Until the signals are out.
         # At a shutdown, one that retries for ever goes back to its caller.
         self._task = service.spawn(self._run(), awaited=not self._order["wait"])
@@ -147,7 +148,7 @@ class _Errand:
 
     async def _run(self) -> None:
         # What the caller might do better must go back to it, not be retried here for ever.
-        wait = self._order["wait"] and not (self._lacks_secret or (self._lacks_agent and self._unarmed))
+        wait = self._order["wait"] and not (self._lacks_secret or (self._lacks_agent and not self._all_armed))
         watched = {"on_accept": self._accepted, "on_step": self._stepped, "interrupt": self._interrupt}
         try:
             result = await self._service.activity.halt(
@@ -175,7 +176,7 @@ class _Errand:
         )
 
     def _accepted(self, halt: Halt, _: bool) -> None:
-        self._halt, self._unsignalled = halt, {*halt.servers} - self._unarmed
+        self._halt, self._unsignalled = halt, {name for name in halt.servers if name in self._armed}
 
     def _stepped(self, step: Step) -> None:
         self._steps.append(step)

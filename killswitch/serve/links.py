@@ -17,6 +17,8 @@ _QUICK_TRY = 3.0
 _REFUSAL_PAUSES = (1.0, 2.0, 5.0, 15.0, 30.0, 60.0)
 """sshd and fail2ban punish an address whose logins keep failing."""
 _REFUSALS = ("refused the login", "host key")
+_GONE = 1.0
+"""Silent for this long and turning new connections away, it is given up. A refused key is no such sign."""
 _STEADY = 5.0
 _LONGEST_TRIP = 0.5
 
@@ -60,6 +62,7 @@ class Link:
         self._up, self._doubted = asyncio.Event(), asyncio.Event()
         self._clock = asyncio.get_running_loop().time
         self._failures = 0
+        self._silent_since = 0.0
 
     @property
     def trusted(self) -> Session | None:
@@ -67,12 +70,11 @@ class Link:
         sound = self.session and not self.session.ended.done() and not self._doubted.is_set()
         return self.session if sound else None
 
-    async def until_armed(self) -> Session:
-        """The session, as soon as there is one."""
-        while not (session := self.trusted):
+    async def until_armed(self) -> None:
+        """Return once there is a session to trust."""
+        while not self.trusted:
             self._up.clear()
             await self._up.wait()
-        return session
 
     def doubt(self) -> None:
         """It owes an answer. Open another connection, and use that if it is ready first."""
@@ -100,11 +102,12 @@ class Link:
         dialling = asyncio.create_task(self._dial_until_armed())
         try:
             if old := self.session:
+                self._silent_since = self._clock()
                 pinging = asyncio.ensure_future(_ping(old))
                 await _first(pinging, asyncio.shield(dialling))
                 if not dialling.done() and not pinging.cancelled() and pinging.result():
                     return old
-                if not dialling.done():
+                if self.session and not dialling.done():
                     self._lose(f"the connection ended ({old.shell.explain()})")
             return await dialling
         finally:
@@ -167,7 +170,9 @@ class Link:
         self._fail(why)
 
     def _fail(self, why: str) -> None:
-        if not self.session:
+        if self.session and "cannot connect" in why and self._clock() - self._silent_since > _GONE:
+            self._lose(why)
+        elif not self.session:
             self.trouble = why
             self.tried.set()
             self._on_change()

@@ -1,16 +1,21 @@
 """All that `serve` keeps up for one version of the inventory. A reload makes another."""
 
 import asyncio
+import hashlib
 import os
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from killswitch.actions.venues import Venues
 from killswitch.inventory import Inventory
-from killswitch.model import HaltResult
+from killswitch.journal import Journal
+from killswitch.paths import state_root
 from killswitch.remote import jobs
 from killswitch.serve.connections import Connections
 from killswitch.switch import KillSwitch
 from killswitch.switch.context import Context
+from killswitch.switch.enforcing import Enforcer
+from killswitch.switch.leasing import Leases
 
 if TYPE_CHECKING:
     from killswitch.serve.service import Service
@@ -33,6 +38,10 @@ class Post:
         self._venues = Venues(inventory) if inventory.venues else None
         self.switch = KillSwitch(inventory, fleet=self.fleet, venues=self._venues, announce=service.announce)
         self._context = Context(inventory, self.switch.journal, self.fleet)
+        self.logbook = Journal(inventory.name)
+        """For the entries of `serve` itself, so that it never takes a halt's warnings."""
+        self.enforcer = Enforcer(self._context, self.fleet, self._venues, service.log)
+        self._leases = Leases(self._context, self.fleet, _controller(inventory), service.log)
         self._duties: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
@@ -48,18 +57,18 @@ class Post:
             self._service.say(
                 f"warning: its environment lacks {', '.join(missing)}; set that, and restart it"
             )
-        duties = [self._warm(self._venues)] if self._venues else []
-        self._duties = [self._service.spawn(duty) for duty in duties]
-
-    def concluded(self, result: HaltResult) -> None:
-        """Take in a halt or a resume that this `serve` ran."""
+        duties = [self.enforcer.run, self._leases.hold, self._warm_venues]
+        self._duties = [self._service.spawn(self._persist(duty)) for duty in duties]
 
     async def stand_down(self) -> None:
-        """End the duties, as a clean shutdown does."""
+        """End the duties, as a clean shutdown does: with the leases disarmed."""
+        await self._leases.leave()
         self._end_duties()
 
     async def give_way(self, successor: "Post") -> None:
         """End the duties, and hang up once the halts that began here are over."""
+        self._duties[0].cancel()  # The successor enforces, and may protect what this inventory would stop.
+        await self._leases.leave(successor._inventory)
         self._end_duties()
         activity = self._service.activity
         runs, give_up = list(activity.runs), asyncio.get_running_loop().time() + _LONGEST_RUN
@@ -83,16 +92,32 @@ class Post:
         for duty in self._duties:
             duty.cancel()
 
-    async def _warm(self, venues: Venues) -> None:
-        told: list[str] = []
+    async def _persist(self, duty: Callable[[], Awaitable[None]]) -> None:
+        """A fault of ours must not leave halts unenforced, or let a lease run out."""
         while True:
-            problems = await venues.warm()
+            try:
+                return await duty()
+            except Exception as error:
+                cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                self._service.say(f"warning: unexpected {type(cause).__name__} in {duty.__qualname__}")
+            await asyncio.sleep(1.0)
+
+    async def _warm_venues(self) -> None:
+        told: list[str] = []
+        while self._venues:
+            problems = await self._venues.warm()
             for problem in (problem for problem in problems if problem not in told):
                 self._service.say(f"warning: {problem}")
             if not problems:
                 self._service.say(f"venues ready: {', '.join(self._inventory.venues)}")
             told = problems
             await asyncio.sleep(_VENUE_RETRY if problems else _MARKETS_LAST)
+
+
+def _controller(inventory: Inventory) -> str:
+    """The same after a restart, and another for any `serve` that can run beside this one."""
+    place = (os.uname().nodename, state_root(), os.path.normpath(inventory.path))
+    return hashlib.sha256(os.fsencode("\0".join(place))).hexdigest()[:16]
 
 
 def _same_servers(old: Inventory, new: Inventory) -> bool:

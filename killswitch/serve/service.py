@@ -38,6 +38,8 @@ class Service:
         self._tasks: dict[asyncio.Task[Any], bool] = {}
         self._doorstep = Doorstep(str(inventory.path), lambda: Visitor(self))
         self._door_trouble = ""
+        self._logging = asyncio.Lock()
+        self._log_troubles: list[str] = []
         self._web = contextlib.AsyncExitStack()
         self._post = Post(self, inventory)
 
@@ -70,6 +72,8 @@ class Service:
             await self._wind_down()
         finally:
             self._doorstep.close()
+            for task in self._tasks:
+                task.cancel()
             await self._web.aclose()
             await self._post.close()
 
@@ -83,14 +87,22 @@ class Service:
     def log(self, event: str, text: str, **fields: object) -> None:
         """Print a line, and put it in the audit log."""
         self.say(text)
-        journal = self.switch.journal
+        self.activity.touch()
+        journal = self._post.logbook
 
         async def write() -> None:
-            await in_thread(lambda: journal.audit(event, detail=text, **fields))
-            for warning in journal.take_warnings():
+            async with self._logging:
+                await in_thread(lambda: journal.audit(event, detail=text, **fields))
+            troubles, told = journal.take_warnings(), self._log_troubles
+            self._log_troubles = troubles
+            for warning in (warning for warning in troubles if warning not in told):
                 self.say(f"warning: {warning}")
 
         self.spawn(write(), awaited=True)
+
+    def make_way(self) -> None:
+        """A halt is about to go out: put off the routine work."""
+        self._post.enforcer.give_way()
 
     async def announce(self, inventory: Inventory, result: HaltResult) -> list[str]:
         """Tell people in the background, so that no result waits for a notifier."""
@@ -100,7 +112,6 @@ class Service:
                 self.log("notice_failed", warning, halt_id=result.halt_id)
 
         self.say(f"{verdict(result).text} (by {result.actor}, {result.halt_id})")
-        self._post.concluded(result)
         self.spawn(tell(), awaited=True)
         return []
 
@@ -118,7 +129,7 @@ class Service:
         if inventory.notify:
             importlib.import_module("killswitch.notify.delivery")
         detail = f"pid {os.getpid()}, {inventory.path}"
-        await in_thread(lambda: self.switch.journal.audit("serve_started", detail=detail))
+        await in_thread(lambda: self._post.logbook.audit("serve_started", detail=detail))
 
     async def _open_the_door(self) -> None:
         trouble = ""
@@ -157,7 +168,6 @@ class Service:
         self.spawn(old.give_way(self._post), awaited=True)
         self._post.start()
         self.log("reloaded", f"reloaded {inventory.path}")
-        self.activity.touch()
         if web.needs_rebind(old.switch.inventory, inventory):
             try:
                 await self._listen()

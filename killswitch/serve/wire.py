@@ -26,13 +26,13 @@ INTERRUPT, ABANDON = b"i", b"a"
 """What a caller may add: Ctrl-C was pressed, or it now runs the halt itself."""
 
 _LONGEST_ADDRESS = 100
-_PRIME = 2**64 - 59
+_MODULUS = 0xD1B54A32D192ED03
 _MARSHAL_FORMAT = 4
 
 
 def address(inventory_path: str) -> str:
     """The socket of the `serve` that has this inventory. The name is a checksum: hashlib is slow to load."""
-    number = int.from_bytes(os.fsencode(os.path.abspath(inventory_path)), "big") % _PRIME
+    number = int.from_bytes(os.fsencode(os.path.abspath(inventory_path)), "big") % _MODULUS
     return os.path.join(state_root(), ".serve", f"{number:016x}.sock")
 
 

@@ -1,0 +1,60 @@
+"""The jobs that arm, renew and leave a server's lease. `leased` is the event of one that is armed."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from killswitch.model import Halt
+from killswitch.remote import jobs, records
+from killswitch.remote.events import NONCE_LENGTH
+from killswitch.remote.script import CORE, Job, assign, frame, library, quote
+from killswitch.remote.targets import Target, owner
+
+_NEEDS = ("lib/store.sh", "lib/turns.sh", "lib/lease.sh")
+_LOOKS = 10
+"""How often in each lease the watcher looks at its clock, but at least once a second."""
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """One controller's hold on one server. Each inventory has a lease of its own there."""
+
+    site: jobs.Site
+    inventory_name: str
+    controller: str
+    seconds: float
+
+    def arm_job(self, halt: Halt, targets: Sequence[Target]) -> Job:
+        """Start a watcher that stops `targets` under this halt, with an id and a time of its own."""
+        return self._job(f"ks_arm_lease {quote(self._watcher(halt, targets))}")
+
+    def renew_job(self) -> Job:
+        """Tell the watcher, if there is one, that a controller is alive."""
+        return self._job("ks_renew_lease")
+
+    def leave_job(self) -> Job:
+        """Disarm. It says `shared` if another controller keeps the lease armed."""
+        return self._job("ks_leave_lease")
+
+    def _job(self, call: str) -> Job:
+        return Job(f"{self._settings()}\n{call}", _NEEDS, self.site.timing.deadline)
+
+    def _settings(self) -> str:
+        hundredths = round(self.seconds * 100)
+        return assign(
+            ks_dir=self.site.dir,
+            ks_owner=owner(self.inventory_name),
+            ks_controller=self.controller,
+            ks_lease=hundredths,
+            ks_tick=min(max(hundredths // _LOOKS, 5), 100),
+        )
+
+    def _watcher(self, halt: Halt, targets: Sequence[Target]) -> str:
+        # Only the watcher can know the time. These marks stand in single quotes, and in no one's own text.
+        stamp, at = os.urandom(16).hex(), os.urandom(16).hex()
+        halt = replace(halt, id=f"{stamp}-{os.urandom(3).hex()}", started_at=at)
+        job = jobs.halt_job(self.site, halt, records.encode(halt), targets, (), ())
+        body = job.body.replace(stamp, "'\"$ks_lapsed_stamp\"'").replace(at, "'\"$ks_lapsed_at\"'")
+        files = "".join(map(library, dict.fromkeys((CORE, *_NEEDS, *job.needs))))
+        halting = frame(body, os.urandom(NONCE_LENGTH // 2).hex())
+        return f"{files}{self._settings()}\nif ks_watch_lease; then\n{halting}fi\n"

@@ -1,0 +1,110 @@
+# shellcheck shell=sh disable=SC2034,SC2154
+# The dead-man's switch. A watcher is a shell of its own, with the whole halt in its memory, and a
+# renewal is a signal to it: neither needs a byte of disk. Empty files in lease/ say who takes part:
+#
+#   OWNER.BOOT.watcher.PID-START         the watcher, which ends when this file goes
+#   OWNER.BOOT.holder.CONTROLLER.UNTIL   a controller, and when its hold lapses by ks_clock
+
+ks_open_lease() {
+    ks_boot
+    ks_now
+    ks_leases=$ks_dir/lease/$ks_owner.$ks_boot
+    ks_watchers='' ks_posts=''
+    for ks_file in "$ks_leases".watcher.*; do
+        ks_rival=${ks_file##*.}
+        case ${ks_rival%-*} in '' | *[!0-9]*) continue ;; esac
+        # Its number may be a bystander's by now.
+        if ks_is_ours "$ks_file" && ks_identify "${ks_rival%-*}" && [ "$ks_identity" = "$ks_rival" ]; then
+            ks_watchers="$ks_watchers ${ks_rival%-*}" ks_posts="$ks_posts $ks_rival"
+        else
+            rm -f -- "$ks_file" 2>/dev/null
+        fi
+    done
+}
+
+# Fails if there is no watcher to tell.
+ks_tell_watchers() {
+    # shellcheck disable=SC2086
+    [ -n "$ks_watchers" ] && kill "-$1" $ks_watchers 2>/dev/null
+}
+
+ks_dismiss_watchers() {
+    ks_tell_watchers TERM
+    for ks_rival in $ks_posts; do rm -f -- "$ks_leases.watcher.$ks_rival" 2>/dev/null; done
+}
+
+ks_hold_lease() {
+    set -- "$ks_leases.holder.$ks_controller".*
+    [ -e "$ks_leases.holder.$ks_controller.$((ks_clock + ks_lease))" ] && return
+    ks_create "$ks_leases.holder.$ks_controller.$((ks_clock + ks_lease))" '' && rm -f -- "$@" 2>/dev/null
+}
+
+ks_renew_lease() {
+    ks_open_lease
+    ks_tell_watchers USR1 || return 0
+    ks_hold_lease
+    ks_emit leased
+}
+
+# ks_arm_lease SCRIPT. The earlier watcher goes only once the new one is at its post.
+ks_arm_lease() {
+    ks_open_lease
+    ks_tell_watchers USR1
+    ks_make_folders
+    mkdir -p -- "$ks_dir/lease" 2>/dev/null
+    for ks_file in "$ks_dir/lease/$ks_owner".*; do
+        case $ks_file in "$ks_leases".*) ;; *) rm -f -- "$ks_file" 2>/dev/null ;; esac
+    done
+    ks_hold_lease
+    ks_said=$(printf '%s' "$1" | ks_detached sh -s killswitch-lease 2>/dev/null &)
+    [ "$ks_said" = ready ] || return 0
+    ks_dismiss_watchers
+    ks_emit leased
+}
+
+ks_detached() {
+    if ks_has setsid; then exec setsid "$@"; fi
+    if ks_has perl; then exec perl -MPOSIX -e 'setsid; exec @ARGV' "$@"; fi
+    exec "$@"
+}
+
+# Disarms, unless another controller's hold has yet to lapse. Then this counts as a renewal.
+ks_leave_lease() {
+    ks_open_lease
+    for ks_file in "$ks_leases".holder.*; do
+        [ -e "$ks_file" ] || continue
+        case $ks_file in
+            "$ks_leases.holder.$ks_controller".*) ;;
+            *) [ "${ks_file##*.}" -gt "$ks_clock" ] 2>/dev/null && ks_shared=1 && continue ;;
+        esac
+        rm -f -- "$ks_file" 2>/dev/null
+    done
+    if [ -z "${ks_shared-}" ]; then
+        ks_dismiss_watchers
+    elif ks_tell_watchers USR1; then
+        ks_emit shared
+    fi
+}
+
+# The watcher's own life. It succeeds when the lease has run out.
+ks_watch_lease() {
+    ks_heard=1
+    trap 'ks_heard=1' USR1
+    cd / && ks_boot && ks_identify self || return 1
+    ks_post=$ks_dir/lease/$ks_owner.$ks_boot.watcher.$ks_identity
+    ks_create "$ks_post" '' || return 1
+    echo ready
+    exec >/dev/null
+    while [ -e "$ks_post" ]; do
+        ks_now
+        [ -z "$ks_heard" ] || ks_heard='' ks_due=$((ks_clock + ks_lease))
+        if [ "$ks_clock" -ge "$ks_due" ]; then
+            trap : TERM
+            rm -f -- "$ks_post"
+            ks_lapsed_at=$(date -u +%Y-%m-%dT%H:%M:%SZ) ks_lapsed_stamp=$(date -u +%Y%m%dT%H%M%SZ)
+            return 0
+        fi
+        ks_sleep "$ks_tick"
+    done
+    return 1
+}

@@ -1,0 +1,114 @@
+"""Holds the leases of an inventory's servers: arms them, renews them, and leaves them."""
+
+import asyncio
+from dataclasses import replace
+
+from killswitch import plan
+from killswitch.inventory import Inventory, Server
+from killswitch.model import Halt, Level
+from killswitch.remote import Job, Outcome
+from killswitch.remote.lease import Lease
+from killswitch.switch.armed import Kept, Log
+from killswitch.switch.context import Context
+from killswitch.text import seconds
+
+_RENEWALS = 5
+"""In each lease, so that a restart has four fifths of it."""
+_LONGEST_PAUSE = 10.0
+_RETRY_PAUSE = 0.2
+_LEAVING = 5.0
+
+
+class Leases:
+    """`controller` names this `serve` to the servers, and must be the same after its restart."""
+
+    def __init__(self, context: Context, kept: Kept, controller: str, log: Log) -> None:
+        self._context, self._kept, self._controller, self._log = context, kept, controller, log
+        self._turns = {name: asyncio.Lock() for name in context.inventory.servers}
+        self._over = False
+
+    async def hold(self) -> None:
+        """Renew every lease until `leave`. Cancelling this is a crash: they stay armed."""
+        async with asyncio.TaskGroup() as group:
+            for server in self._context.inventory.servers.values():
+                group.create_task(self._hold(server, server.lease) if server.lease else self._clear(server))
+
+    async def leave(self, successor: Inventory | None = None) -> None:
+        """Disarm every lease, but for those that the next version of the inventory goes on holding."""
+        self._over, inventory = True, self._context.inventory
+        staying = successor.servers if successor and successor.name == inventory.name else {}
+        leased = (server for server in inventory.servers.values() if server.lease)
+        await asyncio.gather(*(self._leave(s) for s in leased if _place(s) != _place(staying.get(s.name))))
+
+    async def _hold(self, server: Server, duration: float) -> None:
+        lease, armed, told = self._lease(server), False, None
+        while True:
+            # The first time it arms whatever it finds: that watcher may have an older inventory.
+            job = lease.renew_job() if armed else self._arm_job(server, lease)
+            outcome = await self._ask(server, job)
+            if outcome.error:
+                await asyncio.sleep(_RETRY_PAUSE)
+                continue
+            renewing, armed = armed, _said(outcome, "leased")
+            if renewing and not armed:  # It ran out, or the server has rebooted.
+                told = None
+                continue
+            if armed is not told:
+                self._tell(server, duration, told := armed)
+            await asyncio.sleep(min(duration / _RENEWALS, _LONGEST_PAUSE))
+
+    async def _clear(self, server: Server) -> None:
+        """The lease may have been taken out of the inventory while `serve` was down."""
+        while (await self._ask(server, self._lease(server).leave_job())).error:
+            await asyncio.sleep(_RETRY_PAUSE)
+
+    async def _ask(self, server: Server, job: Job) -> Outcome:
+        await self._kept.until_armed(server.name)
+        async with self._turns[server.name]:
+            return Outcome(error="it has left") if self._over else await self._kept.ask(server, job)
+
+    async def _leave(self, server: Server) -> None:
+        job = replace(self._lease(server).leave_job(), timeout=_LEAVING)
+        try:
+            # Jobs run side by side there, and a watcher that was still starting would be missed.
+            async with asyncio.timeout(_LEAVING), self._turns[server.name]:
+                outcome = await self._context.fleet.run(server, job)
+        except TimeoutError:
+            outcome = Outcome(error=f"no answer within {seconds(_LEAVING)}")
+        if outcome.error:
+            event, text = "lease_failed", f"is not disarmed, so expect a halt there: {outcome.error}"
+        elif _said(outcome, "shared"):
+            event, text = "lease_left", "stays armed, because another controller holds it"
+        else:
+            event, text = "lease_disarmed", "is disarmed"
+        self._log(event, f"the lease on {server.name} {text}", server=server.name)
+
+    def _tell(self, server: Server, duration: float, armed: bool) -> None:
+        remedy = f"cannot start its watcher; set sudo: true, or make {server.dir} writable"
+        event, text = (
+            ("lease_armed", f"set to {seconds(duration)}")
+            if armed
+            else ("lease_failed", f"not set: {remedy}")
+        )
+        self._log(event, f"the lease on {server.name} is {text}", server=server.name)
+
+    def _lease(self, server: Server) -> Lease:
+        return Lease(
+            self._context.site(server), self._context.inventory.name, self._controller, server.lease or 0
+        )
+
+    def _arm_job(self, server: Server, lease: Lease) -> Job:
+        inventory, here = self._context.inventory, (server.name,)
+        why = f"its lease ran out: no controller was heard from for {seconds(lease.seconds)}"
+        halt = Halt("", Level.TRADING, inventory.name, here, (), here, f"lease@{server.name}", why)
+        (planned,) = plan.make(inventory, halt).servers
+        return lease.arm_job(halt, [self._context.targets[daemon.name] for daemon in planned.daemons])
+
+
+def _said(outcome: Outcome, word: str) -> bool:
+    return any(event.name == word for event in outcome.events)
+
+
+def _place(server: Server | None) -> tuple[object, ...]:
+    """What must stay the same for a lease to be the same one."""
+    return (server.address, server.port, server.local, server.dir) if server and server.lease else ()

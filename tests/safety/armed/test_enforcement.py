@@ -1,0 +1,217 @@
+import asyncio
+import json
+
+from killswitch import Level
+from killswitch.model import Halt
+from killswitch.remote import records
+from tests.exchanges import ENVIRONMENT, Binance
+from tests.safety.rig import FULL_STOP, STATE, elsewhere, entry, succeeded, switch_for, until
+
+
+def bots(fleet, *names):
+    return [server.daemon(f"bot-{server.name}") for server in fleet.boot(names)]
+
+
+def held(server):
+    return sorted(path.name for path in server.path(f"{STATE}/halts").glob("*.json"))
+
+
+def plant(server, halt):
+    server.write(f"{STATE}/halts/{int(halt.level)}-{halt.id}.json", records.encode(halt) + "\n")
+
+
+def revive(daemon):
+    """Start it without waiting to see it: it may be stopped first."""
+    daemon.server.spawn([daemon.start_command], cwd=daemon.folder)
+
+
+async def test_a_respawned_trader_is_stopped_and_its_orders_cancelled_but_an_agent_runs_on(
+    fleet, serving, monkeypatch
+):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    (bot,) = bots(fleet, "a")
+    agent = fleet["a"].daemon("agent")
+    with Binance() as venue:
+        switch = switch_for(
+            fleet, bot, entries={"agent": entry(agent, "agent")}, venues={"main": venue.entry()}
+        )
+        serve = await (await serving(switch)).says("venues ready")
+        result = succeeded(await serve.service.switch.halt_async(Level.TRADING))
+        serve.service.make_way()
+        venue.place("BTC")
+        revive(bot)
+        await serve.says("went through main again")
+        assert (bot.running, agent.running, venue.open) == (False, True, set())
+    await serve.stop()
+    (logged,) = [one for one in switch.journal.read_log(None) if one["event"] == "respawn_stopped"]
+    assert (logged["server"], logged["halt_id"], logged["success"]) == ("a", result.halt_id, True)
+
+
+async def test_a_server_that_missed_a_full_stop_gets_all_of_it_from_the_journal(fleet, serving):
+    here, away = bots(fleet, "a", "b")
+    secrets = fleet["b"].write("/srv/app/.env", "KEY=1\n")
+    switch = switch_for(fleet, here, away, env_files=[{"servers": "b", "path": "/srv/app/.env"}])
+    fleet["b"].power_off()
+    result = await switch.halt_async(**FULL_STOP)
+    serve = await serving(switch)
+    assert serve.said("armed: 1 of 2 servers")
+
+    fleet["b"].reboot()
+    revive(away)
+    await serve.says("b lacked the full stop")
+    await until(lambda: away.gone)
+    assert (held(fleet["b"]), secrets.read_text()) == ([f"4-{result.halt_id}.json"], "")
+
+
+async def test_a_resume_from_elsewhere_stands_even_when_the_server_that_it_missed_returns(
+    fleet, serving, monkeypatch, tmp_path
+):
+    first, second, missed = bots(fleet, "a", "b", "c")
+    switch = switch_for(fleet, first, second, missed)
+    succeeded(await switch.halt_async(Level.TRADING))
+    serve = await serving(switch)
+    fleet["c"].power_off()
+
+    assert not (await elsewhere(switch, monkeypatch, tmp_path).resume_async()).success
+    await serve.says("most servers have released")
+    fleet["c"].reboot()
+    await serve.says("armed: 3 of 3", times=2)
+    missed.start()
+    await serve.rounds()
+    assert (first.running, second.running, missed.running) == (True, True, True)
+    assert (switch.active_level, len(held(fleet["c"])), held(fleet["a"])) == (Level.NONE, 1, [])
+
+
+async def test_one_servers_release_frees_only_that_server(fleet, serving):
+    freed, second, third = bots(fleet, "a", "b", "c")
+    switch = switch_for(fleet, freed, second, third)
+    halt_id = succeeded(await switch.halt_async(Level.TRADING)).halt_id
+    fleet["a"].write(f"{STATE}/released/{halt_id}.json", "")
+    freed.start()
+    second.start()
+
+    serve = await (await serving(switch)).says("bot-b came back on b")
+    await serve.rounds()
+    assert (freed.running, second.running, switch.active_level) == (True, False, Level.TRADING)
+
+
+async def test_a_halt_is_not_spread_while_more_servers_have_released_it_than_hold_it(fleet, serving):
+    resumed, unaware = bots(fleet, "a", "b")
+    switch = switch_for(fleet, resumed, unaware)
+    switch.journal.add(Halt("old", Level.TRADING, "test", ("a", "b")))
+    mark = fleet["a"].write(f"{STATE}/released/old.json", "")
+    serve = await serving(switch)
+    await serve.rounds(10)
+    assert (resumed.running, unaware.running) == (True, True)
+
+    mark.unlink()
+    await until(lambda: resumed.gone and unaware.gone)
+
+
+async def test_one_servers_word_spreads_a_trading_halt_but_not_a_full_stop(fleet, serving):
+    traders = bots(fleet, "a", "b", "c")
+    apis = [fleet[name].daemon(f"api-{name}") for name in "abc"]
+    switch = switch_for(fleet, *traders, entries={api.name: entry(api, "service") for api in apis})
+    serve = await serving(switch)
+
+    fleet["b"].write(f"{STATE}/halts/4-unreadable.json", "")
+    plant(fleet["a"], Halt("rumour", Level.ALL, "test", ("a", "b", "c"), actor="eve"))
+    await until(lambda: traders[0].gone and apis[0].gone)
+    await serve.rounds()
+    assert all(daemon.running for daemon in (*traders[1:], *apis[1:]))
+    assert serve.said("found the full stop rumour, by eve")
+
+    plant(fleet["a"], Halt("real", Level.TRADING, "test", ("a", "b", "c"), reason="fat finger"))
+    await until(lambda: all(trader.gone for trader in traders) and switch.active_level is Level.TRADING)
+    assert all(api.running for api in apis[1:])
+
+
+async def test_a_daemon_in_its_grace_gets_no_second_signal_while_a_respawn_beside_it_is_stopped(
+    fleet, serving
+):
+    (quick,) = bots(fleet, "a")
+    script = (
+        "trap 'echo term >>/srv/terms' TERM; echo >/srv/up; until [ -e /srv/go ]; do sleep 0.05; done 2>&-"
+    )
+    fleet["a"].write("/srv/slow", script)
+    fleet["a"].spawn(["/bin/dash", "/srv/slow"])
+    await until(fleet["a"].path("/srv/up").exists)
+    slow = {"servers": "a", "role": "trading", "grace": "60s", "process": {"match": "^/bin/dash /srv/slow"}}
+    switch = switch_for(fleet, quick, entries={"slow": slow})
+    serve, reported = await serving(switch), []
+
+    halting = asyncio.create_task(switch.halt_async(Level.TRADING, on_step=reported.append))
+    await until(lambda: any(step.name == quick.name for step in reported))
+    await serve.rounds()
+    revive(quick)
+    await serve.says("bot-a came back on a; stopped bot-a")
+    fleet["a"].write("/srv/go", "")
+    succeeded(await halting)
+    assert fleet["a"].read("/srv/terms") == "term\n"
+
+
+async def test_a_halt_that_waits_for_its_hook_is_not_overtaken(fleet, serving, tmp_path):
+    (bot,) = bots(fleet, "a")
+    wait = {"command": f"until [ -e {tmp_path}/go ]; do sleep 0.05; done"}
+    switch = switch_for(
+        fleet, bot, hooks={"drain": {"level": 2, "when": "before", "timeout": "60s", "run": wait}}
+    )
+    serve = await serving(switch)
+
+    halting = asyncio.create_task(switch.halt_async(Level.TRADING))
+    await serve.rounds(15)
+    assert bot.running
+    (tmp_path / "go").touch()
+    succeeded(await halting)
+    assert bot.gone
+
+
+async def test_a_gated_daemon_is_spared_only_while_its_gate_reads_the_record(fleet, serving):
+    server = fleet.server("a")
+    bot = server.daemon("bot", start=False)
+    server.run(f"mkdir {STATE}")
+    server.spawn(f"exec {bot.start_command} 7<{STATE}")
+    switch = switch_for(fleet, entries={"bot": entry(bot.wait_until_up(), gated=True)})
+    succeeded(await switch.halt_async(Level.ASSET, assets="BTC-USD"))
+    serve = await serving(switch)
+    await serve.rounds()
+    assert bot.running
+    assert not serve.said("came back")
+
+    bot.kill()
+    revive(bot)
+    await serve.says("bot came back on a; stopped bot")
+    assert bot.gone
+
+
+async def test_what_cannot_be_mended_is_tried_again_but_logged_once(fleet, serving):
+    stuck = {"stop": "echo >>/srv/tries", "status": "true", "start": "true"}
+    server = fleet.server("a")
+    quick = {"grace": "50ms", "settle": "50ms", "deadline": "3s"}
+    switch = switch_for(
+        fleet, entries={"stuck": {"servers": "a", "role": "trading", "command": stuck}}, timing=quick
+    )
+    switch.journal.add(Halt("h", Level.TRADING, "test", ("a",)))
+    with server.read_only():
+        serve = await serving(switch)
+        await until(lambda: server.path("/srv/tries").exists() and len(server.read("/srv/tries")) > 3)
+    assert [len(serve.said(text)) for text in ("a lacked", "FAILED halt record", "came back")] == [1, 2, 1]
+
+
+async def test_a_release_that_lands_just_before_the_mending_wins(fleet, serving, monkeypatch):
+    (bot,) = bots(fleet, "a")
+    switch = switch_for(fleet, bot)
+    halt_id = succeeded(await switch.halt_async(Level.TRADING)).halt_id
+    serve = await serving(switch)
+    run = serve.service.fleet.run
+
+    async def release_first(*arguments):
+        fleet["a"].write(f"{STATE}/released/{halt_id}.json", json.dumps({"version": 1}))
+        return await run(*arguments)
+
+    monkeypatch.setattr(serve.service.fleet, "run", release_first)
+    bot.start()
+    await serve.says("most servers have released")
+    assert bot.running
+    assert not serve.said("came back")
