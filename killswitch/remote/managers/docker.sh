@@ -1,0 +1,184 @@
+# shellcheck shell=sh disable=SC2034,SC2154
+# Containers, under Docker or podman. The hold is the restart policy, cleared.
+
+docker_format='container {{.Name}} {{.ID}} {{.State.Status}} {{.State.Pid}}'
+docker_format=$docker_format' {{or .HostConfig.RestartPolicy.Name "no"}}:{{.HostConfig.RestartPolicy.MaximumRetryCount}}'
+docker_format=$docker_format' {{.HostConfig.AutoRemove}} {{or (index .Config.Labels "com.docker.swarm.service.name") "-"}}'
+docker_format=$docker_format' {{or (index .Config.Labels "PODMAN_SYSTEMD_UNIT") "-"}}'
+
+docker_probe() {
+    ks_begin_probe
+    docker_rows='' docker_all='' docker_ids='' docker_up='' docker_alive='' docker_restarting=''
+    docker_swarm='' docker_unit='' docker_removed='' docker_trouble=''
+    ks_has "$m_engine" || { ks_state missing "no $m_engine on this server" && return; }
+    docker_inspect
+    ks_set members "$docker_ids"
+    if [ -n "$docker_trouble" ]; then
+        ks_state unknown "cannot ask $m_engine: $docker_trouble"
+    elif [ -n "$docker_all" ] || ks_was_noted removed; then
+        ks_sum_up "$docker_all" "$docker_up" "$docker_alive"
+        [ -n "$docker_restarting$docker_swarm$docker_unit" ] || ks_hold_loosely
+    else
+        ks_state missing "${m_container:-service $m_service of project $m_project} not found in $m_engine"
+    fi
+}
+
+docker_inspect() {
+    if [ -n "$m_container" ]; then
+        set -- "$m_container"
+    elif ks_call "$m_engine" ps -a --no-trunc --format 'id {{.ID}}' \
+        --filter "label=com.docker.compose.project=$m_project" --filter "label=com.docker.compose.service=$m_service"; then
+        docker_listed=
+        ks_read_lines docker_read_id
+        [ -n "$docker_listed" ] || return 0
+        # shellcheck disable=SC2086
+        set -- $docker_listed
+    else
+        ks_gist
+        docker_trouble=$ks_gist
+        return
+    fi
+    ks_call "$m_engine" container inspect --format "$docker_format" "$@"
+    [ -n "$ks_said" ] || docker_trouble="it exited $ks_code and said nothing"
+    ks_read_lines docker_read_line
+}
+
+docker_read_id() { [ "$1" != id ] || docker_listed="$docker_listed $2"; }
+
+# A dead engine says "no such file", which must not pass for "no such container".
+docker_read_line() {
+    case $#:$ks_row in
+        9:container\ *) docker_read_container "${2#/}" "$3" "$4" "$5" "$6" "$7" "$8" "$9" ;;
+        *[Nn]'o such container'* | *[Nn]'o such object'*) ;;
+        *'ermission denied'*) [ "$ks_code" = 0 ] || docker_trouble='this login may not use it; set sudo: true' ;;
+        *) [ "$ks_code" = 0 ] || docker_trouble=$ks_row ;;
+    esac
+}
+
+# NAME ID STATUS PID POLICY REMOVED SWARM UNIT
+docker_read_container() {
+    # The engine takes an unknown name such as "db" for the start of some other container's id.
+    case $m_container in '' | "$1" | "/$1" | "$2") ;; *) return 0 ;; esac
+    docker_rows="$docker_rows$1 $3 ${5%:0}$ks_nl" docker_all="$docker_all $1" docker_ids="$docker_ids $2"
+    [ "${5%:*}" = no ] || docker_restarting="$docker_restarting $1"
+    [ "$6" != true ] || docker_removed=$1
+    [ "$7" = - ] || docker_swarm=$7
+    [ "$8" = - ] || docker_unit=$8
+    case $3 in
+        created | configured | initialized | exited | stopped | dead) return 0 ;;
+        running) docker_up="$docker_up $1" ;;
+    esac
+    docker_alive="$docker_alive $1"
+    ks_set why "$m_engine says $1 is $3"
+    docker_is_here "$2" "$4" || return 0
+    ks_add_root "$4"
+    ! ks_in "$id" "$ks_protected" || docker_protect_all "$4"
+}
+
+# Its first process is often only a wrapper, and another daemon's pattern may match the real one.
+docker_protect_all() {
+    for docker_folder in "$ks_proc"/[0-9]*; do
+        # shellcheck disable=SC3013
+        [ ! "$docker_folder/ns/mnt" -ef "$ks_proc/$1/ns/mnt" ] || ks_add_root "${docker_folder##*/}"
+    done
+}
+
+# docker_is_here ID PID. An engine in a VM or on another host gives pids that are strangers' here.
+docker_is_here() {
+    { read -r docker_stat <"$ks_proc/$2/stat"; } 2>/dev/null || return 1
+    ! grep -qs "$1" "$ks_proc/$2/cgroup" || return 0
+    # podman can run one with no cgroup, but its monitor, the parent, names it.
+    docker_stat=${docker_stat##*) ? }
+    docker_parent=$ks_proc/${docker_stat%% *}
+    grep -qsx conmon "$docker_parent/comm" && tr '\0' ' ' <"$docker_parent/cmdline" | grep -q "$1"
+}
+
+docker_note() {
+    ks_refuse_if_protected "$docker_ids" || return 0
+    ks_said=$docker_rows
+    ks_read_lines docker_note_container
+    if [ -n "$docker_removed" ]; then
+        ks_fact_once removed "$docker_removed"
+        ks_remark_once 'it was run with --rm, so resume cannot start it'
+    fi
+    [ -z "$docker_unit" ] || ks_remark_once "$docker_unit may start it again; declare that unit instead"
+    [ -z "$docker_swarm" ] || ks_set fault "Swarm replaces it; on a manager, run: docker service scale $docker_swarm=0"
+}
+
+# NAME STATUS POLICY
+docker_note_container() {
+    ! ks_in "$1" "$docker_alive" || ks_fact_once ran "$1"
+    [ "$2" != paused ] || ks_fact_once paused "$1"
+    ! ks_in "$1" "$docker_restarting" || ks_fact_once policy "$1" "$3"
+}
+
+# The engine's own KILL comes after the driver's, in case the driver is gone by then.
+docker_stop() {
+    [ -n "$docker_alive" ] || { ks_set asked '' && return; }
+    docker_note
+    # shellcheck disable=SC2086
+    [ -n "$refused" ] || ks_ask "$m_engine" stop -t "$((grace / 100 + 2))" $docker_alive
+}
+
+docker_hold() {
+    [ -n "$docker_restarting" ] || return 0
+    docker_note
+    # shellcheck disable=SC2086
+    ks_call "$m_engine" update --restart no $docker_restarting && return
+    ks_gist
+    case $ks_said in
+        *'unknown flag'* | *'unrecognized command'*) ks_remark 'this podman cannot clear its restart policy' ;;
+        *) ks_set fault "not held: $ks_gist" ;;
+    esac
+}
+
+docker_kill() {
+    # shellcheck disable=SC2086
+    [ -z "$docker_alive" ] || ks_call "$m_engine" kill $docker_alive
+}
+
+# One that has a policy again was made anew during the halt, and keeps it.
+docker_release() {
+    ks_recall policy || return 0
+    docker_probe
+    [ "$state" != unknown ] || ks_set fault "$why"
+    docker_restoring=
+    for docker_name in $docker_all; do
+        ! ks_in "$docker_name" "$docker_restarting" || continue
+        ks_recall policy "$docker_name" || continue
+        docker_restoring="$docker_restoring $docker_name"
+        ks_call "$m_engine" update --restart "$ks_recalled" "$docker_name"
+    done
+    [ -n "$docker_restoring" ] || return 0
+    ks_gist && docker_error=$ks_gist
+    docker_probe
+    for docker_name in $docker_restoring; do
+        ks_in "$docker_name" "$docker_restarting" || ks_set fault "the restart policy of $docker_name is not back: $docker_error"
+    done
+}
+
+docker_start() {
+    [ -n "$docker_all" ] || { ks_set fault 'start by hand (it was run with --rm), then resume again' && return; }
+    ks_find_wanted "$docker_all"
+    for docker_name in $ks_wanted; do
+        if ks_in "$docker_name" "$docker_up"; then
+            continue
+        elif ks_recall paused "$docker_name"; then
+            ks_set fault "start $docker_name by hand (the halt found it paused), or use --leave-down"
+        elif ! ks_call "$m_engine" start "$docker_name"; then
+            ks_read_lines docker_read_error
+            [ -n "$fault" ] || { ks_gist && ks_set fault "$ks_gist"; }
+        fi
+    done
+}
+
+# The first error gives the cause, and the last only the container's name.
+docker_read_error() {
+    case $fault:$1 in :Error*) ks_set fault "$ks_row" ;; esac
+}
+
+docker_rehearse() {
+    [ -z "$docker_swarm" ] || ks_flaw "Swarm would replace it; use a command daemon that scales $docker_swarm"
+    [ -z "$docker_unit" ] || ks_caution "can restart: $docker_unit owns it; declare that unit instead"
+    [ -z "$docker_removed" ] || ks_caution 'no way to resume: it was run with --rm; run it without'
+}
