@@ -2,6 +2,12 @@
 # The sequence of a halt: record, note, signal, hold, wait, kill, read back.
 # Managers supply the acts (lib/targets.sh lists them); only this file gives a verdict.
 
+# An exported script learns the assets only when it runs, so its job has every trading daemon,
+# and names here those that trade none of them.
+ks_left_out=
+
+ks_leave_out() { for id in $ks_left_out; do ks_close; done; }
+
 # ks_begin IDS writes the record and the holds. It fails only if this id was released here.
 ks_begin() {
     ks_new_folder=
@@ -16,6 +22,7 @@ ks_begin() {
     [ ! -s "$ks_dir/halts/$ks_level-$ks_halt.json" ] || ks_record_status=already
     ks_write_record
     ks_open=$*
+    ks_leave_out
     ks_each ks_claim
     ks_owes_record=1
 }
@@ -46,7 +53,11 @@ ks_finish() {
 }
 
 ks_halt_lane() {
+    ks_leave_out
+    [ -n "$ks_open" ] || return 0
     ks_load "${ks_open%% *}"
+    # Other managers start clients, which would keep a waiting scanner's input open.
+    [ "$manager" = process ] || ks_dismiss
     if [ -n "$spare" ]; then
         ks_report_record
         ks_spare_gated && return
@@ -58,10 +69,11 @@ ks_halt_lane() {
     ks_now
     ks_each ks_admit
     ks_signal
+    ks_each ks_remember_processes
     ks_report_record
     # shellcheck disable=SC2086
     [ -z "$ks_open" ] || ks_verb hold $ks_open
-    ks_pause=1
+    ks_pause=0
     while [ -n "$ks_open" ]; do
         ks_rest
         ks_observe
@@ -85,7 +97,8 @@ ks_admit() {
         ks_load "$ks_value"
         ks_guard=$name
         ks_load "$ks_current"
-        ks_set refused "protected $ks_guard runs in its cgroup; give that its own unit"
+        ks_set refused "protected $ks_guard would stop with it; run that apart from it"
+        [ -z "$cgroup" ] || ks_set refused "protected $ks_guard runs in its cgroup; give that its own unit"
     else
         ks_verb note
     fi
@@ -94,7 +107,6 @@ ks_admit() {
         return
     fi
     if ks_is_running; then ks_mark_running; fi
-    ks_remember_processes
     ks_set due "$((ks_clock + grace))"
 }
 
@@ -102,9 +114,10 @@ ks_admit() {
 ks_signal() {
     ks_asking='' ks_terming=''
     ks_each ks_choose_signal
-    # A stopped process acts on TERM only once it continues.
+    # A stopped process acts on TERM only once it continues. But another halt may have frozen it
+    # in order to kill it, and it would wake to fork a child that neither of us sees.
     # shellcheck disable=SC2086
-    [ -z "$ks_terming" ] || { kill -TERM $ks_terming; kill -CONT $ks_terming; } 2>/dev/null
+    [ -z "$ks_terming" ] || { kill -TERM $ks_terming; ks_is_busy halting || kill -CONT $ks_terming; } 2>/dev/null
     # shellcheck disable=SC2086
     [ -z "$ks_asking" ] || ks_verb stop $ks_asking
 }
@@ -133,7 +146,7 @@ ks_rest() {
     ks_wait=10000
     ks_each ks_shorten_wait
     [ "$ks_wait" -le 0 ] || ks_sleep "$ks_wait"
-    [ "$ks_pause" -ge 8 ] || ks_pause=$((ks_pause * 2))
+    [ "$ks_pause" -ge 8 ] || ks_pause=$((ks_pause ? ks_pause * 2 : 1))
     ks_now
 }
 
@@ -163,7 +176,9 @@ ks_advance() {
 }
 
 ks_advance_gone() {
-    if [ "$held" = 1 ] || { [ "$phase" = settling ] && [ "$ks_clock" -ge "$due" ]; }; then
+    # A loose hold would not refuse a start by someone else, so it does not spare the settle.
+    ks_get loose
+    if [ "$held:$ks_value" = 1: ] || { [ "$phase" = settling ] && [ "$ks_clock" -ge "$due" ]; }; then
         ks_doubt
         if [ -n "$ks_doubt" ]; then
             ks_verdict failed "$ks_doubt"

@@ -1,6 +1,8 @@
 """Halts and resumes that meet on one server."""
 
 import asyncio
+import os
+import signal
 
 import pytest
 
@@ -11,9 +13,11 @@ from tests.safety.rig import (
     elsewhere,
     entry,
     notes,
+    registry,
     step,
     succeeded,
     switch_for,
+    token,
     until,
 )
 
@@ -41,6 +45,34 @@ async def test_a_halt_that_overtakes_a_resume_wins_and_the_next_resume_starts_it
     assert (bot.gone, switch.active_level) == (True, 2)
     succeeded(await switch.resume_async())
     assert (len(bot.pids), notes(server)) == (1, [])
+
+
+async def test_a_halt_that_overtakes_a_resume_keeps_its_tokens_revoked(fleet, server, monkeypatch, tmp_path):
+    database = server.path("/srv/tokens.db")
+    registry(database)
+    switch = switch_for(fleet, registries={"agents": {"server": "a", "sqlite": "/srv/tokens.db"}})
+    succeeded(await switch.halt_async(**FULL_STOP))
+    pause = "mkdir /srv/paused 2>&- && until [ -e /srv/go ]; do sleep 0.02; done"
+    server.install("sqlite3", f'#!/bin/sh\n{pause}\nexec /usr/bin/sqlite3 "$@"\n')
+    resuming = asyncio.create_task(switch.resume_async(restore_tokens=True, pin=PIN))
+    await until(server.path("/srv/paused").exists)
+    succeeded(await elsewhere(switch, monkeypatch, tmp_path).halt_async(**FULL_STOP))
+    server.write("/srv/go", "")
+    assert "a new halt arrived" in step(await resuming, "agents").detail
+    assert token(database) != "live"
+    succeeded(await switch.resume_async(restore_tokens=True, pin=PIN))
+    assert token(database) == "live"
+
+
+async def test_a_halt_does_not_wake_what_another_has_frozen_in_order_to_kill(fleet, server):
+    bot, rival = server.daemon("bot", "forker"), server.daemon("rival")
+    with open(f"/proc/{rival.pids[0]}/stat") as stat:
+        turn = f"{STATE}/undo/halting-{server.inner_pid(rival.pids[0])}-{stat.read().split()[21]}"
+    server.write(turn, "")
+    os.kill(bot.pids[0], signal.SIGSTOP)
+    succeeded(await switch_for(fleet, bot).halt_async(2))
+    assert bot.gone
+    assert not server.path("/srv/bot/termed").exists()
 
 
 async def test_two_resumes_at_once_start_one_copy(fleet, server, monkeypatch, tmp_path):
