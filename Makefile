@@ -10,14 +10,18 @@ BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check
 SHELL_FILES = .ci/run $(shell find killswitch scripts tests $(wildcard benchmarks playbooks) -name '*.sh')
 
-.PHONY: demo test lint faults constraints system-packages
+.PHONY: demo test test-kubernetes tools lint faults constraints system-packages
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/killswitch demo
 
-test: system-packages lint
+test: system-packages tools lint
 	scripts/test.sh $(BIN) $(WORKERS)
+
+test-kubernetes: system-packages $(VENV)/.installed
+	scripts/tools.sh kubernetes
+	$(BIN)/pytest -q tests/managers/kubernetes
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -36,6 +40,9 @@ constraints:
 
 system-packages:
 	@scripts/system-packages.sh
+
+tools:
+	@scripts/tools.sh pm2
 
 $(DEMO_VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(DEMO_VENV)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# As root on Debian, install whatever debian-packages.txt lists and the machine lacks.
+# As root on Debian, install whatever debian-packages.txt lists and the machine lacks, and any arguments.
 set -eu
 
 if ! command -v apt-get >/dev/null || [ "$(id -u)" != 0 ]; then
@@ -7,7 +7,6 @@ if ! command -v apt-get >/dev/null || [ "$(id -u)" != 0 ]; then
     exit 0
 fi
 
-set --
 while read -r package _; do
     case $package in '' | '#'*) continue ;; esac
     [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || set -- "$@" "$package"

@@ -1,0 +1,36 @@
+#!/bin/sh
+# Install into .tools/ the programs that the tests need and Debian lacks. Usage: tools.sh pm2|kubernetes
+set -eu
+cd "$(dirname "$0")/.."
+mkdir -p .tools
+
+install_pm2() {
+    ! cmp -s scripts/pm2/package-lock.json .tools/pm2/installed || return 0
+    # It is not in debian-packages.txt, because other builds of Node.js include npm and conflict with Debian's.
+    command -v npm >/dev/null || scripts/system-packages.sh npm
+    if ! command -v npm >/dev/null; then
+        echo "No npm: the tests that need pm2 will be skipped by name."
+        return
+    fi
+    mkdir -p .tools/pm2
+    cp scripts/pm2/package.json scripts/pm2/package-lock.json .tools/pm2
+    npm ci --prefix .tools/pm2 --ignore-scripts --no-audit --no-fund
+    cp scripts/pm2/package-lock.json .tools/pm2/installed
+}
+
+install_kubernetes() {
+    set -- kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16
+    [ "$(cat .tools/kubernetes/installed 2>/dev/null)" != "$*" ] || return 0
+    if ! command -v micromamba >/dev/null; then
+        echo "The Kubernetes tests take their programs from conda-forge; install micromamba first." >&2
+        exit 1
+    fi
+    rm -rf .tools/kubernetes
+    micromamba create --quiet --yes --prefix "$PWD/.tools/kubernetes" --override-channels --channel conda-forge "$@"
+    echo "$*" >.tools/kubernetes/installed
+}
+
+case ${1-} in
+    pm2 | kubernetes) "install_$1" ;;
+    *) echo "Usage: $0 pm2|kubernetes" >&2 && exit 2 ;;
+esac
