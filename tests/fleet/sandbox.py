@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.fleet.processes import wait_until
+
 MARKER = "FLEET_SANDBOX"
 SCRATCH = Path("/run/fleet")
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -84,6 +86,12 @@ def cgroup_root():
 
 
 def remove_cgroup(path):
-    for folder, _, _ in os.walk(path, topdown=False):
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)
+    """Waits for processes that are still dying in it."""
+
+    def removed():
+        for folder, _, _ in os.walk(path, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+        return not path.exists()
+
+    wait_until(removed, f"{path} to empty")
