@@ -5,6 +5,9 @@ bin=$1 workers=$2 failed=
 reports=$(mktemp -d)
 trap 'rm -rf "$reports"' EXIT
 
+# Hundreds of tests start the command, and each would otherwise compile it anew.
+unset PYTHONDONTWRITEBYTECODE
+
 core=
 for name in model assets text threads paths plan switch remote transport actions journal gate session; do
     core="$core,killswitch/$name.py,killswitch/$name/*"

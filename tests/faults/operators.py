@@ -1,5 +1,6 @@
 """Controllers that are forked with killswitch already imported: cheap to start, and real to kill."""
 
+import gc
 import importlib
 import json
 import os
@@ -12,6 +13,15 @@ import warnings
 
 from tests.fleet import PHRASE, PIN, Controller
 
+_LAZY = (
+    "asyncssh",
+    "structlog",
+    "pydantic.fields",
+    "pydantic.types",
+    "killswitch.cli._app",
+    "killswitch.cli.halt",
+    "killswitch.cli.resume",
+)
 _WARM = ("inventory", "transport", "remote", "journal", "actions", "switch", "report", "notify")
 
 
@@ -19,11 +29,12 @@ def import_killswitch():
     import killswitch
 
     with warnings.catch_warnings(action="ignore"):
-        for name in ("asyncssh", "structlog", "killswitch.cli.halt", "killswitch.cli.resume"):
+        for name in _LAZY:
             importlib.import_module(name)
         for module in pkgutil.walk_packages(killswitch.__path__, "killswitch."):
             if module.name.split(".")[1] in _WARM and "venues." not in module.name:
                 importlib.import_module(module.name)
+    gc.freeze()  # Or each fork's collector would touch, and so copy, every page.
 
 
 class Operator(Controller):

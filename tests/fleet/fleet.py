@@ -87,6 +87,7 @@ def _new_key(path):
 
 @functools.cache
 def _pin_hash():
+    """A cheap one: the real cost would be paid at every guarded command."""
     salt = b"a test fleet's.."
-    digest = hashlib.scrypt(PIN.encode(), salt=salt, n=2**14, r=8, p=1, dklen=32)
-    return f"scrypt$14$8$1${salt.hex()}${digest.hex()}"
+    digest = hashlib.scrypt(PIN.encode(), salt=salt, n=2**4, r=8, p=1, dklen=32)
+    return f"scrypt$4$8$1${salt.hex()}${digest.hex()}"
