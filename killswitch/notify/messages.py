@@ -38,8 +38,9 @@ def of_result(result: HaltResult) -> Notice:
         headline, lines = f"DRILL, not an incident: it {outcome}", failure_lines(result.steps)
     else:
         subject = f"{result.level.title} {', '.join(result.assets)}".strip()
-        headline = f"{verdict(result).text} ({subject})"
-        lines = [line for line in result_lines(result) if line != verdict(result)]
+        said = verdict(result)
+        headline = f"{said.text} ({subject})"
+        lines = [line for line in result_lines(result) if line != said]
     who = " ".join(
         filter(None, (result.actor and f"by {result.actor}", result.reason and f"- {result.reason}"))
     )

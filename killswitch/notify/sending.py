@@ -24,7 +24,11 @@ async def send(inventory: Inventory, result: HaltResult, *, patience: float = PA
         return []
     from killswitch.notify.messages import of_result
 
-    return await _spread(inventory, of_result(result), patience)
+    try:
+        notice = of_result(result)
+    except Exception as error:  # The halt's own report must still reach its caller.
+        return [f"no notifier was told: the notice could not be written ({type(error).__name__})"]
+    return await _spread(inventory, notice, patience)
 
 
 async def remark(inventory: Inventory, level: Level, text: str, *, patience: float = PATIENCE) -> list[str]:

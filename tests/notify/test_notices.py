@@ -115,13 +115,18 @@ async def test_a_reason_cannot_ping_a_channel_or_forge_a_line(receiver, everyone
 
 
 async def test_a_huge_result_fits_each_services_limits(receiver, everyone):
-    steps = tuple(replace(FAILED, name=f"bot-{chr(0x100 + n)}", server=f"s{n}") for n in range(500))
+    steps = tuple(replace(FAILED, name=f"bot-{chr(0x100 + n)}", server=f"s{n}") for n in range(5000))
     await notify.send(everyone, replace(HALT, inventory="é" * 2000, reason="\0" * 5000, steps=steps))
     await notify.send(everyone, replace(HALT, reason="x" * 5000, steps=steps))
     for event in receiver.at("/pd"):
         assert len(event["payload"]["summary"]) <= 1024
         assert len(event["dedup_key"]) <= 255
     assert len(receiver.at("/slack")[1]["text"]) < 4000
+
+
+async def test_a_result_that_cannot_be_put_into_words_is_a_warning(hook):
+    [warning] = await notify.send(hook, replace(HALT, assets=(None,)))
+    assert "could not be written" in warning
 
 
 async def test_a_webhook_is_signed_and_carries_its_headers_and_login(receiver, monkeypatch):
