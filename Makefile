@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
+BENCH_VENV ?= .venv-bench
 # The tests mostly wait for servers, so more workers than cores pay.
 WORKERS ?= 4
 SEED ?= 1
@@ -10,7 +11,7 @@ BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check
 SHELL_FILES = .ci/run $(shell find killswitch scripts tests $(wildcard benchmarks playbooks) -name '*.sh')
 
-.PHONY: demo test test-kubernetes tools lint faults constraints system-packages
+.PHONY: demo test test-kubernetes tools lint faults bench constraints system-packages
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.installed
@@ -35,6 +36,10 @@ lint: $(VENV)/.installed
 faults: system-packages $(VENV)/.installed
 	$(BIN)/python -m tests.faults --seed $(SEED) --scenarios $(SCENARIOS)
 
+bench: $(BENCH_VENV)/.installed
+	@scripts/system-packages.sh pdsh clustershell
+	scripts/bench.sh $(BENCH_VENV)/bin/python
+
 constraints:
 	scripts/constraints.sh $(PYTHON)
 
@@ -52,4 +57,9 @@ $(DEMO_VENV)/.installed: pyproject.toml constraints.txt
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev,postgres,venues]'
+	touch $@
+
+$(BENCH_VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/python $(INSTALL) --constraint constraints.txt --editable '.[bench,venues]'
 	touch $@

@@ -1,5 +1,5 @@
 #!/bin/sh
-# As root on Debian, install whatever debian-packages.txt lists and the machine lacks, and any arguments.
+# As root on Debian, install whatever the machine lacks of debian-packages.txt and the arguments.
 set -eu
 
 if ! command -v apt-get >/dev/null || [ "$(id -u)" != 0 ]; then
@@ -7,10 +7,11 @@ if ! command -v apt-get >/dev/null || [ "$(id -u)" != 0 ]; then
     exit 0
 fi
 
-while read -r package _; do
-    case $package in '' | '#'*) continue ;; esac
+wanted="$* $(sed 's/#.*//' "$(dirname "$0")/debian-packages.txt")"
+set --
+for package in $wanted; do
     [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || set -- "$@" "$package"
-done <"$(dirname "$0")/debian-packages.txt"
+done
 [ $# -gt 0 ] || exit 0
 
 # Debian starts a service as it installs it, unless this file says no.

@@ -1,0 +1,151 @@
+"""A fleet of OpenSSH servers with three daemons each, and a stopwatch that watches them from outside."""
+
+import compileall
+import contextlib
+import os
+import resource
+import select
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import killswitch
+from tests.fleet import Controller, Fleet, enter_sandbox, wait_until
+from tests.fleet.controller import COMMAND
+from tests.fleet.daemons import Daemon
+
+NAMES = ("btc", "eth", "sol")
+PATTERN = "^/srv/(btc|eth|sol)/daemon"
+# pyinfra knows this key exchange only by its older name.
+SSHD = {"KexAlgorithms": "curve25519-sha256,curve25519-sha256@libssh.org"}
+DEFAULT_TIMING = {"grace": "2s", "settle": "500ms", "deadline": "10s"}
+
+
+@dataclass(frozen=True)
+class Lap:
+    """Seconds from starting a command, and what the command and its children used."""
+
+    death: float
+    result: float
+    cpu: float
+    megabytes: float
+
+
+class Stage:
+    def __init__(self, fleet, servers, folder):
+        self.fleet, self.folder = fleet, Path(folder)
+        names = [f"s{number:04}" for number in range(servers)]
+        batches = (fleet.boot(names[at : at + 50], sshd=SSHD) for at in range(0, servers, 50))
+        self.servers = [server for batch in batches for server in batch]
+        self.daemons = [Daemon(server, name).install() for server in self.servers for name in NAMES]
+
+    def controller(self, name, **sections):
+        """A controller with an inventory and a state folder of its own, on the servers too."""
+        daemons = {
+            d.name: {"servers": "all", "role": "trading", "process": d.process} for d in self.daemons[:3]
+        }
+        keys = {"timing": DEFAULT_TIMING, "ssh": {"dir": f"/var/lib/{name}"}, **sections}
+        path = self.fleet.inventory(self.folder / f"{name}.yaml", name=name, daemons=daemons, **keys)
+        return Controller(self.folder / name, path)
+
+    @contextlib.contextmanager
+    def serving(self, controller, **environment):
+        """`killswitch serve`, once it has armed every server."""
+        log = controller.home / "serve.log"
+        with log.open("w") as output:
+            env = controller.environment(extra=environment)
+            serve = subprocess.Popen([COMMAND, "serve"], stdout=output, stderr=output, env=env)
+        try:
+            total = len(self.servers)
+            wait_until(lambda: f"armed: {total} of {total}" in log.read_text(), "serve to arm", 300)
+            yield serve
+        finally:
+            serve.terminate()
+            serve.wait()
+
+    def pids(self):
+        found = []
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"/daemon\0infinity\0"):
+                    found.append(int(pid))
+        return found
+
+    def start_daemons(self):
+        """Start them unless a resume has, and let the machine come to rest."""
+        if not self.pids():
+            for server in self.servers:
+                server.spawn("".join(f"setsid --fork /srv/{name}/start;" for name in NAMES))
+        wait_until(lambda: len(self.pids()) == len(self.daemons), "the daemons to start", 120)
+        time.sleep(0.3 + len(self.servers) / 200)
+
+    def lap(self, argv, env, code=0):
+        """Run a command that should end every daemon. With no command, signal them directly."""
+        self.start_daemons()
+        pids = self.pids()
+        watched = [os.pidfd_open(pid) for pid in pids]
+        with tempfile.TemporaryFile() as output:
+            began = time.perf_counter()
+            if argv:
+                process = subprocess.Popen(
+                    argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
+                )
+            else:
+                for pid in pids:
+                    os.kill(pid, 15)
+            ended = os.pidfd_open(process.pid) if argv else None
+            all_died = all(_dies(descriptor, ended) for descriptor in watched)
+            death = time.perf_counter() - began
+            if not argv:
+                return Lap(death, death, 0.0, 0.0)
+            os.close(ended)
+            _, status, usage = os.wait4(process.pid, 0)
+            result, process.returncode = time.perf_counter() - began, status
+            output.seek(0)
+            assert all_died, output.read().decode()
+            assert os.waitstatus_to_exitcode(status) == code, output.read().decode()
+        return Lap(death, result, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+
+    def halt(self, controller):
+        """One timed `killswitch halt trading`, and the resume that undoes it."""
+        lap = self.lap([COMMAND, "halt", "trading"], controller.environment())
+        controller.finish(controller.start("resume", "--yes"), timeout=900).expect(0)
+        return lap
+
+
+@contextlib.contextmanager
+def staged(servers):
+    enter_sandbox()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    # An installed package has its bytecode.
+    compileall.compile_dir(Path(killswitch.__file__).parent, quiet=1)
+    with Fleet() as fleet, tempfile.TemporaryDirectory(dir="/run") as folder:
+        yield Stage(fleet, servers, folder)
+
+
+def usage_of(pid):
+    """A running process's CPU seconds, and its resident megabytes."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    ticks = int(fields[11]) + int(fields[12])
+    return ticks / os.sysconf("SC_CLK_TCK"), int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def verdict(claim, figure, met):
+    print(f"{'met   ' if met else 'MISSED'}  {claim}: {figure}", flush=True)
+    return met
+
+
+def _dies(descriptor, ended):
+    """Whether the process ends, at the latest a few seconds after the command has."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    if ended is not None:
+        poller.register(ended, select.POLLIN)
+        poller.poll()
+        poller.unregister(ended)
+    died = poller.poll(5000)
+    os.close(descriptor)
+    return bool(died)

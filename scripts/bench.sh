@@ -1,0 +1,25 @@
+#!/bin/sh
+# Run every benchmark, one at a time, and redraw the chart. Usage: bench.sh PYTHON
+set -u
+python=$1 missed=
+races=$(mktemp -d)
+trap 'rm -rf "$races"' EXIT
+
+run() {
+    echo
+    echo "== $*"
+    name=$1
+    shift
+    "$python" -m "benchmarks.$name" "$@" || missed="$missed, $name"
+}
+
+run race --servers 3 --rounds 9 --save "$races/few"
+run race --servers 100 --rounds 3 --save "$races/many"
+run chart docs/performance.png "$races/few" "$races/many"
+run venues
+run alerts
+run gate
+run scale
+run endurance
+
+[ -z "$missed" ] || { echo "A target was missed in: ${missed#, }"; exit 1; }
