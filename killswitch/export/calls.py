@@ -42,6 +42,7 @@ class Playbook:
     """All that the script can do, and by level what it cannot."""
 
     calls: tuple[Call, ...]
+    """The servers in the inventory's order, and then the registries."""
     beyond: dict[Level, list[Step]]
     faults: dict[Level, list[Step]]
     grace: dict[Level, float]

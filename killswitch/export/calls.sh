@@ -17,7 +17,7 @@ kx_call() {
 
 # Succeeds if no other attempt is worth making.
 kx_attempt() {
-    kx_ending=$({ kx_start & } | kx_listen)
+    kx_ending=$(kx_start | kx_listen)
     kx_first='' kx_why=${kx_ending#* } kx_ending=${kx_ending%% *}
     case $kx_ending in end | late) return 0 ;; esac
     if [ -n "$kx_early" ]; then
@@ -39,7 +39,7 @@ kx_change_tack() {
         exchange) [ -n "$kx_quick" ] && kx_quick= ;;
         denied) kx_try_other_keys ;;
         # Only a login that was cut off before authentication is repeated: sshd penalises failed ones.
-        dropped) [ $((kx_drops += 1)) -le 6 ] && kx_pause ;;
+        dropped) [ $((kx_drops += 1)) -le 9 ] && kx_pause ;;
         *) false ;;
     esac && return
     case $kx_routes in *' '*) ;; *) return 1 ;; esac
@@ -54,7 +54,7 @@ kx_try_other_keys() {
 
 # Unequal pauses, so that the dropped do not come back together. Fractions are not POSIX.
 kx_pause() {
-    kx_tenths=$((kx_drops * kx_drops / 2 + kx_number % 4))
+    kx_tenths=$((kx_drops * 2 + kx_number % 4 - 1))
     sleep "$((kx_tenths / 10)).$((kx_tenths % 10))" || sleep 1
 }
 

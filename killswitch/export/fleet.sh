@@ -13,10 +13,18 @@ kx_run() {
 kx_dispatch() {
     exec 3>&1 5>&- 6</dev/null
     kx_early=
-    for kx_queue in $kx_queues; do kx_drain & done
+    # These are waited for, so that we stay their ancestors, which the driver never signals.
+    for kx_number in $kx_locals; do kx_call 4>/dev/null & done
+    (
+        for kx_queue in $kx_queues; do kx_drain "$kx_queue" & done
+        wait
+        [ -z "$kx_registries" ] || kx_time_tokens &
+    )
     wait
-    [ -n "$kx_registries" ] || return 0
-    # A stopping daemon may need its token, and one that is out of reach must lose it.
+}
+
+# A stopping daemon may need its token, and one that is out of reach must lose it.
+kx_time_tokens() {
     sleep "$kx_tokens_wait" &
     echo "timer $!" || kill "$!"
     wait "$!" && echo due
@@ -26,7 +34,7 @@ kx_dispatch() {
 kx_drain() {
     kx_ifs=$IFS IFS=/
     # shellcheck disable=SC2086
-    set -- $kx_queue
+    set -- $1
     for kx_wave; do
         IFS=,
         # shellcheck disable=SC2086

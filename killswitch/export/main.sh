@@ -24,7 +24,10 @@ kx_main() {
     # A phone that loses its connection must not stop the halt.
     trap '' HUP PIPE
     kx_measure_screen
-    kx_parse "$@"
+    if [ "${kx_parsed_by-}" != $$ ]; then
+        kx_parse "$@"
+        [ -z "$kx_locals" ] || kx_drop_arguments
+    fi
     kx_sign
     kx_prepare
     kx_open_log
@@ -34,7 +37,7 @@ kx_main() {
     kx_show start
     # A signal to the whole group ends only the collector, and the report says what is known.
     trap : INT TERM
-    kx_results=$({ kx_run & } | kx_collect)
+    kx_results=$({ kx_run & wait; } | kx_collect)
     kx_conclude report
 }
 
@@ -86,6 +89,15 @@ kx_parse_level() {
         4 | all) kx_level=4 ;;
         *) kx_misuse "$1 is not a level" ;;
     esac
+}
+
+# Every subshell shows our arguments. A reason that names a local daemon could match its pattern,
+# and the halt would stop itself. A script that came through a pipe cannot be read again.
+kx_drop_arguments() {
+    [ -f "$0" ] && { read -r _ && read -r kx_line; } 2>/dev/null <"$0" || return 0
+    case $kx_line in '{ trap '*) ;; *) return 0 ;; esac
+    export kx_level kx_assets kx_reason kx_answer kx_answered kx_dry_run kx_here kx_parsed_by=$$
+    exec sh -- "$0"
 }
 
 kx_misuse() {

@@ -37,6 +37,9 @@ def render(inventory: Inventory) -> bytes:
     parts = [
         f"unset {' '.join(sorted(inventory.secret_names))}",
         assign(kx_phrase=inventory.confirmation, kx_exported_on=os.uname().nodename),
+        assign(
+            kx_locals=" ".join(str(n) for n, server in enumerate(inventory.servers.values()) if server.local)
+        ),
         assign(kx_table=table(inventory, book, jobs)),
         _choice("kx_choose_level", {int(level): _level(inventory, book, ways, level) for level in LEVELS}),
         _choice("kx_choose_call", dict(enumerate(_call(call, ways, routes, jobs) for call in book.calls))),
@@ -87,7 +90,7 @@ def _queues(calls: Sequence[Call], ways: Mapping[str, Login], level: Level) -> I
     """The servers behind each bastion, in waves. Those with something to stop go first."""
     queues: dict[str, list[int]] = {}
     for number, call in enumerate(calls):
-        if call.server and not call.is_registry:
+        if call.server and not call.server.local and not call.is_registry:
             queues.setdefault(ways[call.server.name].bastion, []).append(number)
     for bastion, numbers in queues.items():
         numbers.sort(key=lambda number: len(calls[number].work[level].steps) == 1)

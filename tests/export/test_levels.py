@@ -1,0 +1,122 @@
+"""The script against real servers, and the command's view of what it did."""
+
+import json
+import shlex
+
+from tests.export.fallback import trader
+from tests.fleet import PHRASE, needs, wait_until
+from tests.fleet.firm import RUNNING, STOPPED_AT, TOKENS, Firm
+
+pytestmark = needs("fleet")
+BRIEF = {"settle": "50ms", "deadline": "6s"}
+
+
+@needs("systemd", "sqlite3", "mawk")
+def test_each_level_stops_its_own_and_the_command_undoes_them_all(fleet, export, controller):
+    firm = Firm(fleet, systemd=True, login="ops", without=["python3"], kinds={"maker": "leaky"})
+    before, untouched = firm.state(), firm.pids(["watchdog", "bystander"])
+    script = export(firm.inventory(timing={"grace": "200ms", "settle": "50ms", "deadline": "30s"}))
+    orders = {1: ["asset", "btc/usd"], 2: ["2"], 3: ["Agents", f"--confirm={PHRASE}"]}
+    for level, order in orders.items():
+        script.run(*order).expect(0, "HALT COMPLETE")
+        assert firm.running() == RUNNING - STOPPED_AT[level]
+        assert firm.tokens() == TOKENS
+    script.full_stop().expect(0, "tokens revoked: 3", "Env files locked: 1 of 1", "resume --restore-tokens")
+
+    assert firm.running() == {"watchdog", "bystander"}
+    assert firm.tokens_revoked()
+    assert firm.env_locked()
+    firm.trade.systemctl("start", "btc", check=False)
+    assert not firm["btc"].running
+    status = controller.status().expect(0).json
+    assert sorted(halt["level"] for halt in status["halts"]) == [1, 2, 3, 4]
+    assert all(halt["servers"] == ["trade", "broker"] for halt in status["halts"])
+
+    controller.resume("--restore-tokens").expect(0)
+    wait_until(lambda: firm.state() == before, "everything to be back")
+    assert firm.pids(untouched) == untouched
+
+
+@needs("busybox")
+def test_an_asset_halt_leaves_the_notes_that_the_command_would(fleet, export, controller):
+    ours, theirs = servers = fleet.boot(["ours", "theirs"])
+    daemons = {name: [server.daemon(name) for server in servers] for name in ("btc", "eth")}
+    listed = {n: trader(pair[0], servers="all", assets=f"{n}-usd") for n, pair in daemons.items()}
+    script = export(fleet.inventory(daemons=listed, servers={"theirs": None}), "busybox")
+    fleet.inventory(daemons=listed, servers={"ours": None})
+
+    script.run("asset", "BTC_USD").expect(0, "Left running: eth", "resume --asset BTC_USD")
+    controller.halt("asset", "BTC_USD").expect(0)
+
+    def notes(server):
+        record = json.loads(next(server.path("/var/lib/killswitch/halts").iterdir()).read_text())
+        files = server.path("/var/lib/killswitch/undo").glob(f"*{record['id']}*")
+        kept = {file.name.replace(record["id"], "ID"): file.read_text() for file in files}
+        return kept, list(record), record["assets"], record["version"], record["level"]
+
+    assert notes(ours) == notes(theirs)
+    assert len(notes(ours)[0]) == 3
+    assert [daemon.running for name in ("btc", "eth") for daemon in daemons[name]] == [
+        False,
+        False,
+        True,
+        True,
+    ]
+
+
+def test_a_gated_daemon_is_spared_only_with_evidence(fleet, export):
+    server = fleet.server("a")
+    server.run("mkdir /var/lib/killswitch")
+    gated, blind = server.daemon("gated", start=False), server.daemon("blind")
+    server.spawn(f"exec {gated.start_command} 3</var/lib/killswitch")
+    gated.wait_until_up()
+    listed = {daemon.name: trader(daemon, gated=True) for daemon in (gated, blind)}
+
+    export(fleet.inventory(daemons=listed)).run("1", "BTC-USD").expect(0, "SPARED a gated", "Stopped 1 of 1")
+
+    assert (gated.running, blind.running) == (True, False)
+
+
+@needs("sudo")
+def test_a_local_server_is_halted_through_sudo_on_a_machine_without_python_or_ssh(fleet, export):
+    desk = fleet.server("desk", without=["python3", "ssh"])
+    bot = desk.daemon("bot")
+    for sudo in (False, True):
+        local = {"desk": {"local": True, "sudo": sudo}}
+        script = export(
+            fleet.inventory(daemons={"bot": trader(bot, grace="0s")}, servers=local, timing=BRIEF)
+        )
+        desk.write("/srv/halt.sh", script.path.read_bytes())
+        ran = desk.run(["sh", "/srv/halt.sh", "trading", "--here"], user="ops", check=False)
+        assert (ran.returncode, bot.running) == ((0, False) if sudo else (1, True)), ran.stdout
+
+
+def test_the_script_stops_neither_itself_nor_the_shell_that_started_it(fleet, export):
+    desk = fleet.server("desk")
+    bot = desk.daemon("bot")
+    loose = trader(bot, process={"match": "bot/daemon"})
+    script = export(fleet.inventory(daemons={"bot": loose}, servers={"desk": {"local": True}}))
+    desk.write("/srv/halt.sh", script.path.read_bytes())
+    order = ["sh", "/srv/halt.sh", "trading", "--here", "--reason", "bot/daemon ran away"]
+
+    assert "HALT COMPLETE" in desk.run(order).stdout
+    assert bot.gone
+    assert "this command runs under it" in desk.run(f"{shlex.join(order)}; true").stdout
+
+
+def test_a_local_server_is_not_taken_for_the_machine_that_a_copy_runs_on(fleet, export):
+    desk, laptop = fleet.boot(["desk", "laptop"])
+    bot, namesake = desk.daemon("bot"), laptop.daemon("bot")
+    inventory = fleet.inventory(
+        daemons={"bot": trader(bot)}, servers={"desk": {"local": True}, "laptop": None}
+    )
+    laptop.write("/srv/halt.sh", export(inventory).path.read_bytes())
+
+    # The laptop has no key, so it cannot reach the desk.
+    ran = laptop.run(["sh", "/srv/halt.sh", "trading"], user="ops", check=False)
+    assert (ran.returncode, "--here" in ran.stdout) == (1, True), ran.stdout
+    assert bot.running
+    assert not laptop.path("/var/lib/killswitch").exists()
+
+    laptop.run(["sh", "/srv/halt.sh", "trading", "--here"])
+    assert not namesake.running
