@@ -36,7 +36,8 @@ class Serve:
         self._log = log
         with log.open("w") as output:
             self.process = subprocess.Popen(
-                [COMMAND, "serve"],
+                # On a loaded machine it must still acknowledge in time, or halts would pass it by.
+                ["nice", "-n", "-10", COMMAND, "serve"],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
