@@ -15,6 +15,7 @@ docker_probe() {
     ks_set members "$docker_ids"
     if [ -n "$docker_trouble" ]; then
         ks_state unknown "cannot ask $m_engine: $docker_trouble"
+        ! ks_in "$id" "$ks_protected" || "docker_find_in_$m_engine"
     elif [ -n "$docker_all" ] || ks_was_noted removed; then
         ks_sum_up "$docker_all" "$docker_up" "$docker_alive"
         [ -n "$docker_restarting$docker_swarm$docker_unit" ] || ks_hold_loosely
@@ -77,6 +78,8 @@ docker_read_container() {
 
 # Its first process is often only a wrapper, and another daemon's pattern may match the real one.
 docker_protect_all() {
+    # shellcheck disable=SC3013
+    [ ! "$ks_proc/$1/ns/mnt" -ef "$ks_proc/1/ns/mnt" ] || return 0
     for docker_folder in "$ks_proc"/[0-9]*; do
         # shellcheck disable=SC3013
         [ ! "$docker_folder/ns/mnt" -ef "$ks_proc/$1/ns/mnt" ] || ks_add_root "${docker_folder##*/}"
@@ -91,6 +94,30 @@ docker_is_here() {
     docker_stat=${docker_stat##*) ? }
     docker_parent=$ks_proc/${docker_stat%% *}
     grep -qsx conmon "$docker_parent/comm" && tr '\0' ' ' <"$docker_parent/cmdline" | grep -q "$1"
+}
+
+# With no answer, a protected container still has to be kept from other daemons' patterns.
+docker_find_in_docker() {
+    set -- "\"Name\":\"/$m_container\"" ''
+    [ -n "$m_container" ] || set -- "compose.project\":\"$m_project\"" "compose.service\":\"$m_service\""
+    ks_said=$(grep -lsF -- "$1" /var/lib/docker/containers/*/config.v2.json)
+    for docker_file in $ks_said; do
+        docker_pid=$(grep -F -- "$2" "$docker_file" | sed -n 's/.*"Pid":\([0-9]*\).*/\1/p')
+        docker_file=${docker_file%/*}
+        ! docker_is_here "${docker_file##*/}" "${docker_pid:-0}" || docker_protect_all "$docker_pid"
+    done
+}
+
+docker_find_in_podman() {
+    [ -n "$m_container" ] || return 0
+    ks_said=$(grep -lsxzF -- "$m_container" "$ks_proc"/[0-9]*/cmdline)
+    for docker_file in $ks_said; do
+        docker_file=${docker_file%/*}
+        grep -qsx conmon "$docker_file/comm" || continue
+        ks_said=$(grep -lsx "PPid:.${docker_file##*/}" "$ks_proc"/[0-9]*/status)
+        docker_pid=${ks_said%%/status*}
+        [ -z "$docker_pid" ] || docker_protect_all "${docker_pid##*/}"
+    done
 }
 
 docker_note() {

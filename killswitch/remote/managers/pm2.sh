@@ -62,6 +62,7 @@ pm2_read_pid_files() {
     [ -z "$m_user" ] || { ks_account "$m_user" && pm2_home=$ks_home/.pm2; }
     pm2_stem=$(printf %s "$m_app" | tr -c 'A-Za-z0-9.-' -)
     for pm2_file in "${m_home:-$pm2_home}/pids/$pm2_stem"-[0-9]*.pid; do
+        case ${pm2_file##*/"$pm2_stem"-} in *[!0-9]*.pid) continue ;; esac
         pm2_pid=
         [ ! -f "$pm2_file" ] || { read -r pm2_pid <"$pm2_file"; } 2>/dev/null
         ks_add_root "$pm2_pid"

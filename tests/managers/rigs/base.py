@@ -1,0 +1,87 @@
+"""What the contract needs of a manager, and the three managers that the fleet already has."""
+
+from pathlib import Path
+
+from tests.fleet.daemons import Daemon
+from tests.safety.rig import switch_for
+
+TOOLS = Path(__file__).resolve().parents[3] / ".tools"
+IMPATIENT = {"grace": "100ms", "settle": "100ms", "deadline": "6s"}
+"""For a step that has to wait for its time to run out."""
+
+
+class Rig:
+    key = None
+    holds = True
+    """Whether a halt should report `held`, and `provoke` start nothing."""
+    not_found = "failed"
+    options = ()
+
+    def __init__(self, fleet, **options):
+        self.fleet = fleet
+        self.server = self.node = fleet.server("a", **dict(self.options, **options))
+
+    def add(self, name, kind="plain", *, start=True, **settings):
+        """A sample daemon that this manager knows."""
+        daemon = Daemon(self.node, name, kind).install()
+        self.declare(daemon, start, **settings)
+        return daemon.wait_until_up() if start else daemon
+
+    def add_all(self, kinds, idle):
+        return {name: self.add(name, kind, start=name not in idle) for name, kind in kinds.items()}
+
+    def declare(self, daemon, start):
+        """Tell the manager of it, and start it if `start`."""
+
+    def provoke(self):
+        """Do what makes this manager start its daemons by itself, and wait until it has."""
+
+    def value(self, name):
+        return name
+
+    def absent(self):
+        return self.entry("nothing")
+
+    def entry(self, name, role="trading", **keys):
+        return {"servers": "a", "role": role, self.key: self.value(name), **keys}
+
+    def switch(self, *names, **sections):
+        entries = {name: self.entry(name) for name in names} | sections.pop("entries", {})
+        return switch_for(self.fleet, entries=entries, **sections)
+
+
+class Process(Rig):
+    key, holds = "process", False
+
+    def declare(self, daemon, start):
+        if start:
+            daemon.start()
+
+    def value(self, name):
+        return Daemon(self.server, name).process
+
+    def absent(self):
+        """No match is all that a stopped process looks like. Only its user can be missing."""
+        return self.entry("nothing", process={"match": "^/srv/nothing", "user": "nobody-here"})
+
+
+class Command(Process):
+    key, not_found = "command", "unknown"
+
+    def value(self, name):
+        process = super().value(name)
+        find = f"pgrep -f '{process['match']}'"
+        return {**process, "stop": f"kill $({find})", "status": f"{find} || exit 3"}
+
+    def absent(self):
+        return self.entry("nothing", command={"stop": "nothingctl stop", "status": "nothingctl status"})
+
+
+class Systemd(Rig):
+    key, options = "systemd", (("systemd", True),)
+
+    def declare(self, daemon, start):
+        self.server.service(daemon.name, daemon.kind, service="KillMode=process", start=start, enable=start)
+
+    def provoke(self):
+        self.server.systemctl("start", "multi-user.target", "graceful", "stubborn", "leaky")

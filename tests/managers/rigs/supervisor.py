@@ -1,0 +1,48 @@
+"""The real supervisord."""
+
+from tests.fleet import require, wait_until
+from tests.fleet.daemons import Daemon
+from tests.managers.rigs.base import Rig
+
+CONFIG = "/srv/super visor.conf"
+_HEAD = """\
+[supervisord]
+logfile=/tmp/supervisord.log
+pidfile=/run/supervisord.pid
+[unix_http_server]
+file=/run/supervisor.sock
+[rpcinterface:supervisor]
+supervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface
+[supervisorctl]
+serverurl=unix:///run/supervisor.sock
+"""
+
+
+class Supervisor(Rig):
+    key, holds = "supervisor", False
+    match = "^/usr/bin/python3 /usr/bin/supervisord "
+
+    def __init__(self, fleet, **options):
+        require("supervisord")
+        super().__init__(fleet, **options)
+
+    def add_all(self, kinds, idle=(), more=""):
+        """`more` goes at the end of the file, so it can add to the last program."""
+        daemons = {name: Daemon(self.server, name, kind).install() for name, kind in kinds.items()}
+        programs = "".join(
+            f"[program:{name}]\ncommand={daemon.start_command}\nautostart={name not in idle}\n"
+            "autorestart=true\nstopwaitsecs=600\n"
+            for name, daemon in daemons.items()
+        )
+        self.server.write(CONFIG, _HEAD + programs + more)
+        self.server.spawn(["supervisord", "--nodaemon", "-c", CONFIG])
+        wait_until(self.server.path("/run/supervisord.pid").exists, "supervisord")
+        # A request wakes its loop, which would otherwise sleep for a second.
+        self.control("status")
+        return {name: daemon if name in idle else daemon.wait_until_up() for name, daemon in daemons.items()}
+
+    def control(self, *arguments):
+        return self.server.run(["supervisorctl", "-c", CONFIG, *arguments], check=False).stdout
+
+    def value(self, name):
+        return {"program": name, "config": CONFIG}

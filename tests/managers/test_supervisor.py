@@ -1,0 +1,55 @@
+import signal
+
+from tests.fleet import wait_until
+from tests.fleet.processes import signal_all
+from tests.managers.rigs.base import IMPATIENT
+from tests.managers.rigs.supervisor import Supervisor
+from tests.safety.rig import entry, step, succeeded
+
+
+def test_a_groups_program_stops_while_still_starting_and_a_reload_shows_in_status(fleet):
+    rig = Supervisor(fleet)
+    group = "startsecs=600\n[group:bots]\nprograms=maker,taker\n"
+    taker, maker = rig.add_all({"taker": "plain", "maker": "stubborn"}, more=group).values()
+    switch, before = rig.switch(entries={"maker": rig.entry("bots:maker")}), taker.pids
+
+    assert not step(succeeded(switch.halt(2)), "maker").held
+    assert (maker.pids, taker.pids) == ([], before)
+
+    rig.control("reload")
+    maker.wait_until_up()
+    assert not switch.status().success
+
+
+def test_no_socket_is_unknown_and_a_protected_program_is_still_spared(fleet):
+    rig = Supervisor(fleet)
+    bot, guard = rig.add_all({"bot": "plain", "guard": "plain"}).values()
+    stray = rig.server.daemon("stray")
+    signal_all(rig.server.pids(rig.match), signal.SIGKILL)
+    wait_until(lambda: not rig.server.pids(rig.match))
+    greedy = entry(stray, process="^/srv/(guard|stray)/daemon ")
+    entries = {"guard": rig.entry("guard", "protected"), "greedy": greedy}
+
+    result = rig.switch("bot", entries=entries, timing=IMPATIENT).halt(2)
+
+    assert step(result, "bot").status == "unknown"
+    assert (bot.running, guard.running, stray.running) == (True, True, False)
+
+
+def test_nothing_is_stopped_that_would_take_a_protected_process_along(fleet):
+    rig = Supervisor(fleet)
+    guard, host = rig.add_all({"guard": "plain", "host": "leaky"}).values()
+    entries = {
+        "guard": rig.entry("guard", "protected"),
+        "child": entry(host, "protected", process="^/srv/host/child "),
+        "parent": entry(host, process=rig.match),
+        "everything": rig.entry("host all"),
+    }
+    before = guard.pids, host.pids, host.children
+
+    result = rig.switch("host", entries=entries).halt(2)
+
+    assert "protected guard" in step(result, "parent").detail
+    assert "protected child" in step(result, "host").detail
+    assert [step(result, name).status for name in ("parent", "host", "everything")] == ["failed"] * 3
+    assert (guard.pids, host.pids, host.children) == before
