@@ -73,7 +73,7 @@ ks_halt_lane() {
     ks_report_record
     # shellcheck disable=SC2086
     [ -z "$ks_open" ] || ks_verb hold $ks_open
-    ks_pause=0
+    ks_pause=1
     while [ -n "$ks_open" ]; do
         ks_rest
         ks_observe
@@ -106,7 +106,7 @@ ks_admit() {
         ks_verdict failed "left running: $refused"
         return
     fi
-    if ks_is_running; then ks_mark_running; fi
+    if ks_is_running; then ks_mark_running; elif [ "$state" = unknown ]; then ks_set unheard 1; fi
     ks_set due "$((ks_clock + grace))"
 }
 
@@ -146,7 +146,7 @@ ks_rest() {
     ks_wait=10000
     ks_each ks_shorten_wait
     [ "$ks_wait" -le 0 ] || ks_sleep "$ks_wait"
-    [ "$ks_pause" -ge 8 ] || ks_pause=$((ks_pause ? ks_pause * 2 : 1))
+    [ "$ks_pause" -ge 8 ] || ks_pause=$((ks_pause * 2))
     ks_now
 }
 
@@ -158,8 +158,20 @@ ks_shorten_wait() {
     [ "$ks_wait" -le "$ks_need" ] || ks_wait=$ks_need
 }
 
+# The manager's first answer has come late, so nothing is checked, noted or held yet.
+ks_admit_late() {
+    ks_get unheard
+    [ -n "$ks_value" ] && [ "$state" != unknown ] || return 1
+    ks_set unheard ''
+    ks_set phase ''
+    ks_admit
+    ! ks_in "$id" "$ks_open" || ks_verb hold "$id"
+    return 0
+}
+
 ks_advance() {
     ks_remember_processes
+    ! ks_admit_late || return 0
     # A transient unit or a container run with --rm vanishes once it has stopped.
     [ "$state" != missing ] || ks_set state down
     if ks_is_gone; then

@@ -3,6 +3,7 @@
 A job numbers its targets from 0 in the order given, and its events name them by number.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,15 +11,22 @@ from dataclasses import dataclass, replace
 from killswitch.inventory import Timing
 from killswitch.model import Halt, Kind, Level, Role
 from killswitch.remote.folder import Fact
-from killswitch.remote.script import Job, assign, quote
+from killswitch.remote.script import STANDBY, Job, assign, quote
 from killswitch.remote.targets import Target, owner
 
 _BASE = (
     *(f"lib/{name}.sh" for name in ("users", "targets", "scan", "store", "turns", "survey")),
     "lib/scan.awk",
 )
-_SHARED_LANES = ("process", "systemd")
-"""Managers whose verbs take many daemons at once. With the others, each daemon has its own lane."""
+_SHARED_LANES = {"process": "", "systemd": "user", "supervisor": "config"}
+"""Managers whose verbs take many daemons at once, and the field that those have in common.
+
+With the others, each daemon has its own lane.
+"""
+_MANAGER_NEEDS = {
+    **dict.fromkeys(("supervisor", "launchd", "docker", "kubernetes"), ("lib/clients.sh",)),
+    "pm2": ("lib/clients.sh", "lib/pm2.js"),
+}
 _START_ORDER = (Role.SERVICE, Role.AGENT, Role.TRADING, Role.PROTECTED)
 _LEAST_PATIENCE = 1.0
 _SLACK = 1.0
@@ -54,9 +62,17 @@ def halt_job(
 
     It ends by listing the records there, and which of the ids in `ask` are released.
     """
+    job = _halt_job(site, halt.level, tuple(targets), frozenset(spare))
+    who = assign(ks_halt=halt.id, ks_level=int(halt.level), ks_owner=owner(halt.inventory), ks_record=record)
+    return replace(job, body=f"{who}\n{job.body}\nks_survey_records {' '.join(map(quote, ask))}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _halt_job(site: Site, level: Level, targets: tuple[Target, ...], spare: frozenset[str]) -> Job:
+    """What does not change from one halt to the next, nor between servers that run the same daemons."""
     numbered = list(enumerate(targets))
     spared = {n for n, target in numbered if target.kind is Kind.DAEMON and target.name in spare}
-    extra = {n: assign(spec=target.to_note(halt.level), spare=_flag(n in spared)) for n, target in numbered}
+    extra = {n: assign(spec=target.to_note(level), spare=_flag(n in spared)) for n, target in numbered}
     stages = _stages(numbered, lambda target: (target.last,))
     acts = [
         _locate(site, targets) if stages else "",
@@ -66,15 +82,13 @@ def halt_job(
         "ks_finish",
     ]
     lines = [
-        assign(ks_halt=halt.id, ks_level=int(halt.level), ks_owner=owner(halt.inventory), ks_record=record),
         f"if ks_begin {' '.join(str(n) for n, _ in numbered if n not in spared)}; then",
         *acts,
         "fi",
         "ks_end_turn",
-        f"ks_survey_records {' '.join(map(quote, ask))}",
     ]
     needs = ("driver.sh", "lib/gated.sh") if spared else ("driver.sh",)
-    return _job(site, targets, extra, lines, needs, _time_for(site.timing, stages))
+    return replace(_job(site, targets, extra, lines, needs, _time_for(site.timing, stages)), urgent=True)
 
 
 def release_job(
@@ -130,8 +144,8 @@ def notes_job(site: Site, ask: Iterable[str]) -> Job:
 
 def preload(site: Site) -> tuple[str, ...]:
     """The shell files that any halt on this server could need."""
-    managers = (_file(daemon) for daemon in site.daemons)
-    return tuple(dict.fromkeys([*_BASE, "driver.sh", "lib/gated.sh", "lib/envfile.sh", *managers]))
+    managers = (file for daemon in site.daemons for file in _files(daemon))
+    return tuple(dict.fromkeys([*_BASE, "driver.sh", "lib/gated.sh", "lib/envfile.sh", STANDBY, *managers]))
 
 
 def rehearsal_job(site: Site, targets: Sequence[Target], gated: Collection[str]) -> Job:
@@ -175,8 +189,8 @@ def _job(
     )
     definitions = [_define(n, target, extra.get(n, "spare=''")) for n, target in everyone]
     asked = [target for n, target in everyone if n < len(targets) or target.role is Role.PROTECTED]
-    files = [_file(target) for target in asked]
-    body = "\n".join(filter(None, [header, *definitions, *lines]))
+    files = [file for target in asked for file in _files(target)]
+    body = "\n".join(filter(None, [header, f"ks_declare {_ids(everyone)}", *definitions, *lines]))
     return Job(body, tuple(dict.fromkeys([*_BASE, *needs, *files])), timeout)
 
 
@@ -223,7 +237,7 @@ def _lanes(daemons: Numbered, alone: Collection[int] = ()) -> str:
     lanes: dict[tuple[bool, str, str | int], list[tuple[int, Target]]] = {}
     for n, target in daemons:
         shared = target.manager in _SHARED_LANES and n not in alone
-        scope = target.fields.get("user", "") if target.manager == "systemd" else ""
+        scope = target.fields.get(_SHARED_LANES.get(target.manager, ""), "")
         lane = (not shared or target.manager != "process", target.manager, scope if shared else n)
         lanes.setdefault(lane, []).append((n, target))
     return " ".join(quote(_ids(lanes[lane])) for lane in sorted(lanes, key=lambda lane: lane[0]))
@@ -233,8 +247,9 @@ def _env_files(numbered: Numbered) -> list[int]:
     return [n for n, target in numbered if target.kind is Kind.ENV_FILE]
 
 
-def _file(target: Target) -> str:
-    return "lib/envfile.sh" if target.kind is Kind.ENV_FILE else f"managers/{target.manager}.sh"
+def _files(target: Target) -> tuple[str, ...]:
+    own = "lib/envfile.sh" if target.kind is Kind.ENV_FILE else f"managers/{target.manager}.sh"
+    return (*_MANAGER_NEEDS.get(target.manager, ()), own)
 
 
 def _patience(timing: Timing, grace: float) -> float:

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 CORE = "lib/core.sh"
+STANDBY = "lib/standby.sh"
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,8 @@ class Job:
     needs: tuple[str, ...] = ()
     """The files of this package that define what the body calls."""
     timeout: float = 10.0
+    urgent: bool = False
+    """It takes the scanners that a kept session has waiting."""
 
 
 def quote(text: str) -> str:
@@ -40,16 +43,18 @@ def library(name: str) -> str:
     """A file without its comments and indentation: bash reads a pipe one byte at a time."""
     with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
         lines = [line.strip(" \n") for line in file]
-    text = "".join(f"{line}\n" for line in lines if line and not line.startswith("#"))
-    if name.endswith(".awk"):
+    text = "".join(f"{line}\n" for line in lines if line and not line.startswith(("#", "// ")))
+    if not name.endswith(".sh"):
         return f"ks_{os.path.basename(name).replace('.', '_')}={quote(text)}\n"
     return text
 
 
-def frame(body: str, nonce: str) -> str:
+def frame(body: str, nonce: str, urgent: bool = False) -> str:
     """A job as one command, which a shell starts only once all of it has arrived.
 
     It runs in the background, so that a slow job never holds up the next, and without the
     script's input, which its children would eat. `jobs` makes the shell forget finished ones.
     """
+    if urgent:
+        return f"{{ (\nks_job {nonce} standby\n{body}\nks_end\n) </dev/null & ks_dismiss; }}\n"
     return f"jobs >/dev/null\n(\nks_job {nonce}\n{body}\nks_end\n) </dev/null &\n"

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 
 from killswitch.remote.events import NONCE_LENGTH, Event, Reader
-from killswitch.remote.script import CORE, Job, frame, library, to_bytes
+from killswitch.remote.script import CORE, STANDBY, Job, frame, library, to_bytes
 from killswitch.transport import Shell
 
 
@@ -25,13 +25,14 @@ class Session:
 
     def load(self, needs: Iterable[str]) -> None:
         """Send the shell files that it does not have yet."""
-        self.shell.write(self._missing(needs))
+        self._send(self._missing(needs))
+        self._prime()
 
     async def run(self, job: Job, on_event: Callable[[Event], None]) -> str:
         """Run a job to its end marker and return "", or say why it stopped short."""
         nonce = os.urandom(NONCE_LENGTH // 2).hex()
         events = self._jobs[nonce] = asyncio.Queue()
-        self.shell.write(self._missing(job.needs) + to_bytes(frame(job.body, nonce)))
+        self._send(self._missing(job.needs) + to_bytes(frame(job.body, nonce, job.urgent)))
         try:
             while not (self.ended.done() and events.empty()) and (event := await events.get()):
                 if event.name == "end":
@@ -41,11 +42,21 @@ class Session:
                 on_event(event)
         finally:
             del self._jobs[nonce]
+            if job.urgent:
+                self._prime()
         raise Cut(self.shell.explain())
 
     def close(self) -> None:
         """Hang up. Jobs that have arrived carry on."""
         self.shell.close()
+
+    def _send(self, script: bytes) -> None:
+        # The jobs that are ready together go out together, with no other work between them.
+        asyncio.get_running_loop().call_soon(self.shell.write, script)
+
+    def _prime(self) -> None:
+        if STANDBY in self._loaded:
+            self._send(b"ks_prime\n")
 
     def _missing(self, needs: Iterable[str]) -> bytes:
         names = [name for name in dict.fromkeys((CORE, *needs)) if name not in self._loaded]

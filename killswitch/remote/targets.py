@@ -1,5 +1,6 @@
 """A daemon or an env file as a server knows it: enough to stop it, and to undo that with no inventory."""
 
+import functools
 import hashlib
 import json
 import re
@@ -66,6 +67,7 @@ class Target:
             return None
 
 
+@functools.cache
 def owner(inventory_name: str) -> str:
     """An inventory's name in a form that fits in a file name."""
     return _key(inventory_name)[:8]

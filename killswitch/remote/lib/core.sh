@@ -15,7 +15,8 @@ ks_nl='
 ks_tab='	'
 ks_proc=/proc
 ks_uid=
-PATH=$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+ks_standby=
+PATH=$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/homebrew/bin:/snap/bin
 
 ks_has() { command -v "$1" >/dev/null 2>&1; }
 
@@ -30,11 +31,18 @@ ks_in() {
     return 1
 }
 
-# A subshell forgets its parent's traps.
+# Lets go of the scanners of lib/standby.sh, which answer only when nobody else holds them.
+ks_dismiss() {
+    ks_standby=
+    exec 3>&- 4<&- 5>&- 6<&-
+}
+
+# ks_job NONCE [standby]. A subshell forgets its parent's traps.
 ks_job() {
     ks_nonce=$1
     trap : HUP PIPE
     trap 'ks_emit exit "$?"' EXIT
+    [ $# = 2 ] || ks_dismiss
 }
 
 ks_end() {

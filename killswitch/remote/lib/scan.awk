@@ -1,6 +1,7 @@
 # Reads the process table and says which daemon each process belongs to.
 #
 # Arguments: the shell's pid, the /proc folder (empty to use ps), then its numbered folders.
+# With "-" for the folders, it waits for a line of them on its input, and the rules follow there.
 # KS_RULES has a line per daemon: id, class (p is protected), uid, cgroup, the pids its manager
 # names, what earlier scans found, and its pattern.
 #
@@ -16,8 +17,10 @@ BEGIN {
     SELF = ARGV[1] + 0
     PROC = ARGV[2]
     NUL = sprintf("%c", 0)
-    read_rules()
+    if (ARGV[3] == "-") read_request()
+    else read_rules(ENVIRON["KS_RULES"])
     if (PROC == "") read_ps()
+    else if (ARGV[3] == "-") for (arg = 1; arg in asked; arg++) read_proc(asked[arg])
     else for (arg = 3; arg < ARGC; arg++) read_proc(ARGV[arg])
     # Without these checks, a table that cannot be seen would read as "already stopped".
     if (!(SELF in parent) || command[SELF] !~ ("(^|/|[a-z])sh" " -s")) { printf "mangled"; exit }
@@ -31,8 +34,15 @@ BEGIN {
     exit
 }
 
-function read_rules(    lines, count, i, field, id, items, n, j) {
-    count = split(ENVIRON["KS_RULES"], lines, "\n")
+function read_request(    line, rules) {
+    if ((getline line < "-") <= 0) exit
+    split(line, asked, " ")
+    while ((getline line < "-") > 0) rules = rules line "\n"
+    read_rules(rules)
+}
+
+function read_rules(rules,    lines, count, i, field, id, items, n, j) {
+    count = split(rules, lines, "\n")
     for (i = 1; i <= count; i++) {
         if (split(lines[i], field, "\t") < 7) continue
         # As a number, daemon 0 would equal "no daemon".
@@ -123,7 +133,7 @@ function add(pid, ppid, sid, start, text) {
     session[pid] = sid + 0
     gsub(/[^A-Za-z0-9]/, "", start)
     born[pid] = start
-    command[pid] = text
+    command[pid] = index(text, MARK) && text ~ /^[^ ]*awk BEGIN/ ? "" : text
 }
 
 function uid_of(pid,    path, line, field) {
@@ -138,7 +148,6 @@ function uid_of(pid,    path, line, field) {
 function matches(pid, id) {
     if (index(roots[id], " " pid " ")) return rooted[id] = 1
     if (pattern[id] == "" || command[pid] == "" || command[pid] !~ pattern[id]) return 0
-    if (index(command[pid], MARK) && short[pid] ~ /awk|busybox/) return 0
     return only_uid[id] == "" || uid_of(pid) + 0 == only_uid[id] + 0
 }
 
@@ -223,6 +232,16 @@ function mains_of(id,    j, pid, up, wrapped, found) {
     return substr(found, 2)
 }
 
+# pm2, launchd and containers stop a whole tree, and supervisord and pm2 stop all that they run.
+function takes_along(id, pid) {
+    if (!is_managed(id) && !is_managed(guard[pid])) return 0
+    return owns(id, parent[pid]) || (is_managed(id) && index(roots[id], " " pid " "))
+}
+
+function is_managed(id) {
+    return rooted[id] && !(id in unit_group)
+}
+
 function report(    i, j, id, pid, pids, known, top, tree, tops, trees, n, name, higher, guarded, shared) {
     for (i = 1; i <= daemons; i++) {
         id = ids[i]
@@ -244,6 +263,7 @@ function report(    i, j, id, pid, pids, known, top, tree, tops, trees, n, name,
             }
             if (guard[pid] != "" && guard[pid] != id && (id in unit_group) && index(group[pid], unit_group[id]) == 1)
                 shared = guard[pid]
+            else if (guard[pid] != "" && guard[pid] != id && takes_along(id, pid)) shared = guard[pid]
         }
         # A tree is its top process, then all its members.
         for (j = 1; j <= n; j++) trees = trees " " tops[j] tree[tops[j]]

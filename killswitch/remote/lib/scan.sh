@@ -18,11 +18,17 @@ ks_rule() {
     ks_rules=$ks_rules$id$ks_tab$ks_class$ks_tab$ks_only_uid$ks_tab$cgroup$ks_tab$roots$ks_tab$known$ks_tab$m_match$ks_nl
 }
 
+# mawk starts in half the time of gawk.
+ks_choose_awk() {
+    ks_awk='awk'
+    ! ks_has mawk || ks_awk=mawk
+}
+
 ks_read_table() {
     if [ "$ks_table" = proc ]; then
-        KS_RULES=$ks_rules LC_ALL=C exec awk "$ks_scan_awk" "$$" "$ks_proc" "$ks_proc"/[0-9]*
+        KS_RULES=$ks_rules LC_ALL=C exec "$ks_awk" "$ks_scan_awk" "$$" "$ks_proc" "$ks_proc"/[0-9]*
     fi
-    KS_RULES=$ks_rules LC_ALL=C exec awk "$ks_scan_awk" "$$" ''
+    KS_RULES=$ks_rules LC_ALL=C exec "$ks_awk" "$ks_scan_awk" "$$" ''
 }
 
 # Sets pids, trees and known for every daemon. On failure ks_blind says why nothing is known.
@@ -36,16 +42,18 @@ ks_scan() {
         ks_table='ps'
         [ ! -r "$ks_proc/$$/stat" ] || ks_table=proc
     fi
+    [ -n "${ks_awk-}" ] || ks_choose_awk
     # mawk gives up when a process exits between an open and a read, hence the further tries.
-    for ks_try in 1 2 3; do
-        ks_found=$(ks_read_table 2>/dev/null)
+    for ks_try in 1 2 3 4 5; do
+        if [ -n "$ks_standby" ]; then ks_ask_standby; else ks_found=$(ks_read_table 2>/dev/null); fi
         case $ks_found in
             *"${ks_nl}ks_blind=")
                 eval "$ks_found"
                 return 0
                 ;;
             hidden) break ;;
-            mangled) ks_table='ps' ;;
+            '') [ "$ks_try" != 3 ] || ks_awk='awk' ;;
+            mangled) if [ "$ks_awk" = mawk ]; then ks_awk='awk'; else ks_table='ps'; fi ;;
         esac
     done
     ks_blind='cannot read the process table: it takes a working awk, and /proc or ps'

@@ -17,11 +17,17 @@
 
 ks_load() {
     id=$1 m_match='' m_user='' m_pidfile=''
-    "ks_target_$id"
-    eval "state=\${state_$id-unknown} why=\${why_$id-} held=\${held_$id-0} roots=\${roots_$id-} \
-        cgroup=\${cgroup_$id-} pids=\${pids_$id-} trees=\${trees_$id-} known=\${known_$id-} \
-        fault=\${fault_$id-} refused=\${refused_$id-} remark=\${remark_$id-} was=\${was_$id-} \
-        phase=\${phase_$id-} due=\${due_$id-0}"
+    "ks_target_$1"
+    "ks_state_$1"
+}
+
+# ks_declare IDS. An eval at every load would parse all this each time.
+ks_declare() {
+    for id; do
+        eval "ks_state_$id() { state=\${state_$id-unknown} why=\$why_$id held=\${held_$id-0} roots=\$roots_$id \
+            cgroup=\$cgroup_$id pids=\$pids_$id trees=\$trees_$id known=\$known_$id fault=\$fault_$id \
+            refused=\$refused_$id remark=\$remark_$id was=\$was_$id phase=\$phase_$id due=\${due_$id-0}; }"
+    done
 }
 
 ks_set() { eval "$1=\$2 $1_$id=\$2"; }
@@ -83,6 +89,7 @@ ks_lanes() {
     for ks_lane; do
         (
             trap : HUP PIPE
+            ks_dismiss
             ks_owes_record='' ks_open=$ks_lane
             "$ks_lane_function"
         ) &

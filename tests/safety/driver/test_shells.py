@@ -11,10 +11,10 @@ from tests.safety.rig import FULL_STOP, PIN, STATE, entry, notes, step, succeede
 pytestmark = needs("busybox", "mawk", "original-awk")
 
 SERVERS = {
-    "dash and gawk": {},
+    "dash and gawk": {"without": ["mawk"]},
     "bash and mawk": {"sh": "bash", "awk": "mawk"},
-    "busybox": {"busybox": True},
-    "an awk that stops at NUL": {"awk": "original-awk"},
+    "busybox": {"busybox": True, "without": ["mawk"]},
+    "an awk that stops at NUL": {"awk": "original-awk", "without": ["mawk"]},
     "sudo": {"login": "ops"},
 }
 
@@ -80,11 +80,21 @@ def test_whole_seconds_do_when_sleep_takes_no_fractions(fleet):
 def test_a_broken_matcher_is_unknown_and_never_already_stopped(fleet, awk):
     server = fleet.server("a")
     bot = server.daemon("bot")
-    server.install("awk", f"#!/bin/sh\n{awk}\n")
+    for name in ("awk", "mawk"):
+        server.install(name, f"#!/bin/sh\n{awk}\n")
     switch = switch_for(fleet, bot, timing={"grace": "100ms", "deadline": "3s"})
     assert step(switch.halt(2), "bot").status == "unknown"
     assert switch.status().daemons[0].state == "unknown"
     assert bot.running
+
+
+@pytest.mark.parametrize("mawk", ["exit 2", "printf mangled"])
+def test_a_mawk_that_cannot_do_it_gives_way_to_awk(fleet, mawk):
+    server = fleet.server("a")
+    bot = server.daemon("bot")
+    server.install("mawk", f"#!/bin/sh\n{mawk}\n")
+    succeeded(switch_for(fleet, bot).halt(2))
+    assert bot.gone
 
 
 def test_a_hidden_process_table_is_unknown(fleet):
