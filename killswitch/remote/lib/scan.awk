@@ -35,9 +35,10 @@ BEGIN {
 }
 
 function read_request(    line, rules) {
-    if ((getline line < "-") <= 0) exit
+    ARGC = 1
+    if ((getline line) <= 0) exit
     split(line, asked, " ")
-    while ((getline line < "-") > 0) rules = rules line "\n"
+    while ((getline line) > 0) rules = rules line "\n"
     read_rules(rules)
 }
 

@@ -21,12 +21,7 @@ SERVERS = {
 
 
 def scanners(server):
-    """By their input: busybox runs its awk without changing the command line."""
-    found = []
-    for pid in server.processes():
-        with contextlib.suppress(OSError):
-            found += [pid] if os.readlink(f"/proc/{pid}/fd/0").endswith("(deleted)") else []
-    return found
+    return server.pids("(?s)^m?awk BEGIN.* -$")
 
 
 @contextlib.asynccontextmanager
