@@ -42,7 +42,7 @@ def halt(arguments: list[str]) -> int | None:
     if not path or not (call := wire.Call.to(path)):
         return None
     order = _order(words, options)
-    before = relay_signals(call)
+    relay_signals(call)
     try:
         if _hand_over(call, path, order):
             from killswitch.cli._relay import report
@@ -50,7 +50,7 @@ def halt(arguments: list[str]) -> int | None:
             return report(call, order, path, chosen, as_json="--json" in options)
     finally:
         call.close()
-    restore_signals(before)
+    restore_signals()
     return 1 if call.interrupted else None
 
 
@@ -82,16 +82,17 @@ def actor() -> str:
     return f"{user}@{os.uname().nodename.partition('.')[0]}"
 
 
-def relay_signals(call: wire.Call) -> "dict[int, Any]":
-    """Pass Ctrl-C and SIGTERM on to `serve`, and outlive the terminal. Returns the earlier handlers."""
+def relay_signals(call: wire.Call) -> None:
+    """Pass Ctrl-C and SIGTERM on to `serve`, and outlive the terminal."""
     _signal.signal(_signal.SIGHUP, lambda *_: None)
-    return {number: _signal.signal(number, call.interrupt) for number in (_signal.SIGINT, _signal.SIGTERM)}
+    for number in (_signal.SIGINT, _signal.SIGTERM):
+        _signal.signal(number, call.interrupt)
 
 
-def restore_signals(handlers: "dict[int, Any]") -> None:
-    """Undo `relay_signals`."""
-    for number, handler in handlers.items():
-        _signal.signal(number, handler)
+def restore_signals() -> None:
+    """Let Ctrl-C and SIGTERM end the command again."""
+    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+    _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
 
 
 def _hand_over(call: wire.Call, path: str, order: "Order") -> bool:

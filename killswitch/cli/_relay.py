@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from killswitch.cli import _fast
 from killswitch.cli._invocation import Invocation
 from killswitch.cli._progress import Progress
+from killswitch.cli._signals import _let_the_report_out
 from killswitch.model import Halt, HaltResult, Level, Status, Step
 from killswitch.report.commands import halt_words, short_path
 from killswitch.report.lines import Line, Tone
@@ -117,6 +118,10 @@ class _Relay:
         finally:
             self._interrupted = call.interrupted
             call.close()
+            # As after a halt run here: a report that nobody reads must not make the command unstoppable.
+            _fast.restore_signals()
+            if self._interrupted:
+                _let_the_report_out()
 
     def run_here(self, switch: "KillSwitch", progress: Progress, *, dry_run: bool = False) -> HaltResult:
         """Run the halt under the same id, so that what `serve` did and what this does are one halt."""

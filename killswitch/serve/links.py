@@ -108,7 +108,9 @@ class Link:
                 if not dialling.done() and not pinging.cancelled() and pinging.result():
                     return old
                 if self.session and not dialling.done():
-                    self._lose(f"the connection ended ({old.shell.explain()})")
+                    # We hang up on a kept connection only when a job's deadline has passed.
+                    why = old.shell.explain().replace("closed by the controller", "it stopped answering")
+                    self._lose(f"the connection ended ({why})")
             return await dialling
         finally:
             dialling.cancel()

@@ -165,7 +165,8 @@ class Enforcer:
             self._mend(missed, returned=True)
         else:
             arrived = [(halt, one) for halt, one in wanted if halt.id in watch.sent or halt.id not in absent]
-            for escape in breaches.escapes(arrived, seen, suspects):
+            due = [daemon for daemon in suspects if self._mender.is_due(name, daemon)]
+            for escape in breaches.escapes(arrived, seen, due):
                 self._mend([escape], returned=False)
 
     def _missed(self, wanted: Wanted, watch: _Watch) -> Wanted:

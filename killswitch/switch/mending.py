@@ -29,12 +29,18 @@ class Mender:
         self._context, self._venues, self._log = context, venues, log
         self._at_work: Counter[str] = Counter()
         self._failed: dict[tuple[str, ...], float] = {}
+        self._rest_until: dict[tuple[str, str], float] = {}
+        self._clock = asyncio.get_running_loop().time
         self._cancelling = asyncio.Lock()
         self._to_cancel: set[str] = set()
 
     def is_at_work(self, server: str) -> bool:
         """Whether something that it sent there has yet to end."""
         return bool(self._at_work[server])
+
+    def is_due(self, server: str, daemon: str) -> bool:
+        """A daemon that would not stop is left for as long as that took: a resume waits for halts at work."""
+        return self._clock() >= self._rest_until.get((server, daemon), 0.0)
 
     async def mend(self, orders: Wanted, plan_of: Callable[[Halt], Plan | None], *, returned: bool) -> None:
         """Apply these in turn. A trader that was running may have placed orders, so cancel those again."""
@@ -52,6 +58,8 @@ class Mender:
         board, name = Board(), plan.server.name
         if (await stop_server(self._context, Order(halt, records.encode(halt)), plan, board)).released:
             return False
+        for step in (step for step in board.steps if not step.ok):
+            self._rest_until[name, step.name] = self._clock() + board.elapsed
         stopped = [
             s.name for s in board.steps if s.kind is Kind.DAEMON and s.status is Status.DONE and not s.spared
         ]
@@ -85,7 +93,7 @@ class Mender:
                 self._tell("orders_cancelled", done, halt, "", board.steps)
 
     def _tell(self, event: str, text: str, halt: Halt, server: str, steps: Sequence[Step]) -> None:
-        now, failures = asyncio.get_running_loop().time(), [step for step in steps if not step.ok]
+        now, failures = self._clock(), [step for step in steps if not step.ok]
         self._failed = {key: at for key, at in self._failed.items() if now - at < _REPEAT}
         key = (event, halt.id, server, *(step.name for step in failures))
         progress = any(step.status is Status.DONE for step in steps)

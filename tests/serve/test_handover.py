@@ -216,3 +216,18 @@ def test_one_serve_at_a_time_even_in_a_deep_folder_and_after_a_crash(fleet, cont
     wait_until(path.exists, "a new socket")
     assert second.ran(deep.halt("trading").expect(0))
     assert (second.stop(signal.SIGINT), path.exists()) == (0, False)
+
+
+def test_sigterm_still_ends_a_command_whose_report_nobody_reads(fleet, controller, serve, bot):
+    write_inventory(fleet, bot)
+    running = serve()
+    unread, full = os.pipe2(os.O_NONBLOCK)
+    with open(unread), open(full) as stdout:
+        os.write(full, bytes(1 << 20))
+        with subprocess.Popen([COMMAND, "halt", "2"], stdout=stdout, env=controller.environment()) as halting:
+            try:
+                running.says("HALT COMPLETE")
+                wait_until(lambda: halting.terminate() or halting.poll() == -signal.SIGTERM, "it to end")
+            finally:
+                halting.kill()
+    assert bot.gone

@@ -186,7 +186,7 @@ async def test_a_gated_daemon_is_spared_only_while_its_gate_reads_the_record(fle
 
 
 async def test_what_cannot_be_mended_is_tried_again_but_logged_once(fleet, serving):
-    stuck = {"stop": "echo >>/srv/tries", "status": "true", "start": "true"}
+    stuck = {"stop": "date +%s.%N >>/srv/tries", "status": "true", "start": "true"}
     server = fleet.server("a")
     quick = {"grace": "50ms", "settle": "50ms", "deadline": "3s"}
     switch = switch_for(
@@ -195,8 +195,10 @@ async def test_what_cannot_be_mended_is_tried_again_but_logged_once(fleet, servi
     switch.journal.add(Halt("h", Level.TRADING, "test", ("a",)))
     with server.read_only():
         serve = await serving(switch)
-        await until(lambda: server.path("/srv/tries").exists() and len(server.read("/srv/tries")) > 3)
+        await until(lambda: server.path("/srv/tries").exists() and server.read("/srv/tries").count("\n") > 2)
     assert [len(serve.said(text)) for text in ("a lacked", "FAILED halt record", "came back")] == [1, 2, 1]
+    first, second, _ = map(float, server.read("/srv/tries").split()[:3])
+    assert second - first > 2, "each try takes over a second, and a resume needs as long again between them"
 
 
 async def test_a_release_that_lands_just_before_the_mending_wins(fleet, serving, monkeypatch):

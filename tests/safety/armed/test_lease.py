@@ -54,12 +54,12 @@ async def test_after_a_crash_every_kind_of_server_halts_its_own_traders_until_a_
         "agent": entry(agent, "agent"),
         "it's": {"servers": "bash", "role": "trading", "command": marker},
     }
-    leases = {name: {"lease": "2s"} for name in ("dash", "bash", "busybox", "full")}
+    leases = {name: {"lease": "3s"} for name in ("dash", "bash", "busybox", "full")}
     switch = switch_for(fleet, *traders, unleased, entries=entries, servers=leases)
 
     with fleet["full"].fill_disk(everything=True):
-        serve = await (await serving(switch)).says("is set to 2s", times=4)
-        await asyncio.sleep(2.5)
+        serve = await (await serving(switch)).says("is set to 3s", times=4)
+        await asyncio.sleep(3.5)
         assert all(trader.running for trader in traders)
         await serve.crash()
         for name in leases:
@@ -68,7 +68,7 @@ async def test_after_a_crash_every_kind_of_server_halts_its_own_traders_until_a_
     assert (fleet["bash"].path("/srv/on").exists(), records(fleet["full"])) == (False, [""])
     (record,) = map(json.loads, records(fleet["dash"]))
     assert (record["level"], record["only"], record["actor"]) == (2, ["dash"], "lease@dash")
-    assert record["reason"] == "its lease ran out: no controller was heard from for 2s"
+    assert record["reason"] == "its lease ran out: no controller was heard from for 3s"
     assert record["id"][:8] == record["started_at"][:10].replace("-", "")
 
     serve = await (await serving(switch)).says("found the trading halt", times=4)
