@@ -13,11 +13,17 @@ HALT_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _RECORD_NAME = re.compile(rf"([1-4])-({HALT_ID.pattern})\.json")
 _RANGE = re.compile(r"(.*)\[([0-9]{1,9}):([0-9]{1,9})\]([^0-9]*)", re.DOTALL)
 _MOST_NAMES = 25_000
+_MOST_LISTED = 200
 
 
 def encode(halt: Halt) -> str:
-    """Every server gets every name, so runs of names are written as ranges."""
-    names = {"servers": fold(halt.servers, ":"), "only": fold(halt.only, ":")}
+    """Every server gets every name, so runs of names are written as ranges.
+
+    If that is still long and the halt covers the whole inventory, an empty list says so.
+    """
+    servers = fold(halt.servers, ":")
+    whole = not halt.only and len(servers) > _MOST_LISTED
+    names = {"servers": [] if whole else servers, "only": fold(halt.only, ":")}
     return json.dumps({"version": RECORD_VERSION, **halt.to_dict(), **names}, separators=(",", ":"))
 
 

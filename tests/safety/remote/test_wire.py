@@ -93,6 +93,12 @@ def test_a_record_that_makes_no_sense_is_a_halt_of_every_asset(changes):
     assert (read.level, read.assets, read.inventory) == (1, ("*",), "")
 
 
+@pytest.mark.parametrize(("only", "listed"), [((), 0), (("eu",), 1000)])
+def test_a_record_of_a_whole_large_fleet_does_not_list_it(only, listed):
+    halt = Halt("h1", Level.TRADING, "prod", tuple(f"i-{2 * n}" for n in range(1000)), only=only)
+    assert len(records.decode("2-h1.json", records.encode(halt)).servers) == listed
+
+
 def test_the_file_name_decides_a_records_level():
     assert records.decode("3-h1.json", records.encode(Halt("other", Level.ASSET, "prod"))).level == 3
 
