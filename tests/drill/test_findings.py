@@ -9,6 +9,19 @@ from tests.fleet import needs, wait_until
 from tests.fleet.firm import DATABASE, Firm
 
 STATE = "/var/lib/killswitch"
+SUPERVISOR = """
+[unix_http_server]
+file=/run/supervisor.sock
+[supervisord]
+logfile=/tmp/supervisord.log
+pidfile=/run/supervisord.pid
+[rpcinterface:supervisor]
+supervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface
+[supervisorctl]
+serverurl=unix:///run/supervisor.sock
+[program:bot]
+command=/srv/bot/start
+"""
 BOT = """
 import pathlib, time
 from killswitch.gate import check_trading
@@ -104,6 +117,8 @@ def test_processes_and_commands_that_a_halt_could_not_stop_are_found(fleet, cont
         "nobody": entry(mine, process={"match": mine.match, "user": "nemo"}),
         "bare": entry(bare, process=bare.match),
         "fine": command(),
+        "unseen": command(status="true unseen", match="^/srv/unseen/"),
+        "gated": {**command(status="exit 3"), "gated": True},
         "vague": command(status="exit 1"),
         "typo": command(status="true typo", stop="legacyctl stop"),
         "unquoted": command(status="true unquoted", kill="echo 'a"),
@@ -118,6 +133,7 @@ def test_processes_and_commands_that_a_halt_could_not_stop_are_found(fleet, cont
         "a idle": "matches no process",
         "a guard": "matches no process",
         "a nobody": "no user nemo",
+        "a unseen": "matches no process",
         "a vague": "status exited 1",
         "a typo": "`stop` runs legacyctl",
         "a unquoted": "`kill` is not valid shell",
@@ -128,7 +144,17 @@ def test_processes_and_commands_that_a_halt_could_not_stop_are_found(fleet, cont
     assert "no way to resume" not in warned["a mine"] + warned["a fine"]
     assert "no way to resume it; give it a `start`" in warned["a bare"]
     assert "`start` runs /srv/gone/start" in warned["a twin"]
+    assert "show that its gate works" in warned["a gated"]
     assert "matches a process of mine" in warned["a twin"]
+
+
+def test_a_hidden_process_table_is_not_taken_for_an_empty_one(fleet, controller):
+    server = fleet.server("a", login="trader")
+    bot = server.daemon("bot")
+    server.run("mount --no-mtab --options-mode=ignore -o remount,hidepid=2 proc /proc")
+    fleet.inventory(daemons={"bot": entry(bot)}, servers={"a": {"dir": "/tmp/state"}})
+
+    assert_says(failures(drill(controller)), {"a bot": "hidden from this login"})
 
 
 def test_sharing_with_a_protected_process_is_found(fleet, controller):
@@ -163,6 +189,10 @@ def test_units_that_could_not_be_stopped_held_or_resumed_are_found_and_a_halt_ag
     units = {name: server.service(name) for name in ("good", "bound", "blocked", "cleared")}
     units["shared"] = server.service("shared", "leaky")
     units["manual"] = server.service("manual", unit="RefuseManualStop=yes")
+    units["once"] = server.service("once", unit="RefuseManualStart=yes", start=False)
+    units["masked"] = server.service("masked")
+    server.run("ln -sf /dev/null /etc/systemd/system/masked.service")
+    server.run("systemd-run --no-block --unit=passing sleep infinity")
     units["users"] = server.service("users", user="trader")
     watchdog = server.service("watchdog", unit="BindsTo=bound.service")
     asleep = server.service("asleep", start=False)
@@ -172,6 +202,7 @@ def test_units_that_could_not_be_stopped_held_or_resumed_are_found_and_a_halt_ag
     server.systemctl("daemon-reload")
     daemons = {name: unit(daemon) for name, daemon in units.items()} | {
         "users": unit(units["users"], user="trader"),
+        "passing": unit(units["good"], unit="passing"),
         "absent": unit(units["good"], unit="absent"),
         "watchdog": unit(watchdog, "protected"),
         "asleep": unit(asleep, "protected"),
@@ -191,19 +222,44 @@ def test_units_that_could_not_be_stopped_held_or_resumed_are_found_and_a_halt_ag
     warned = {
         place: text for place, text in cautions(run).items() if text and place not in ("serve", "a shared")
     }
-    assert_says(
-        warned, {"a cleared": "can restart", "a manual": "RefuseManualStop", "a asleep": "not running"}
-    )
+    risks = {"a cleared": "can restart", "a manual": "RefuseManualStop", "a asleep": "not running"}
+    risks |= {"a once": "RefuseManualStart", "a masked": "masked", "a passing": "gone once it stops"}
+    assert_says(warned, risks)
 
-    fleet.inventory(daemons=daemons, servers={"a": {"user": "trader", "dir": "/srv/home/trader/state"}})
-    unprivileged = failures(drill(controller))
-    assert "a good" in unprivileged
-    assert "a users" not in unprivileged
+    # With no D-Bus only root can ask systemd, so this lets a login ask as it could on a real server.
+    asker = server.install("systemctl", '#!/bin/sh\nexec sudo -n /usr/bin/systemctl "$@"\n')
+    login = {"user": "ops", "dir": "/srv/home/ops/state"}
+    fleet.inventory(daemons={"good": daemons["good"]}, servers={"a": login})
+    unprivileged = drill(controller)
+    assert_says(failures(unprivileged), {"a good": "only root may stop"})
+    assert "may not kill" in cautions(unprivileged)["a good"]
+    asker.unlink()
 
     fleet.inventory(daemons=daemons, timing=QUICK)
     halt = controller.halt("trading")
     assert {f"a {step['name']}" for step in halt.steps(status="failed")} == expected.keys()
     assert not halt.step("cleared")["held"]
+
+
+@needs("supervisord")
+def test_another_manager_is_checked_through_its_probe(fleet, controller):
+    server = fleet.server("a")
+    bot = server.daemon("bot", start=False)
+    server.write("/srv/supervisord.conf", SUPERVISOR)
+    server.run("supervisord -c /srv/supervisord.conf")
+    pids = bot.wait_until_up().pids
+    daemons = {
+        name: {
+            "servers": "a",
+            "role": "trading",
+            "supervisor": {"program": name, "config": "/srv/supervisord.conf"},
+        }
+        for name in ("bot", "absent")
+    }
+    fleet.inventory(daemons=daemons)
+
+    assert failures(drill(controller)).keys() == {"a absent"}
+    assert bot.pids == pids
 
 
 def test_a_gated_daemon_must_show_that_its_gate_reads_this_server(fleet, controller):
@@ -234,6 +290,7 @@ def test_env_files_that_could_not_be_locked_are_found(fleet, controller):
     server.run("ln /srv/linked.env /srv/copy; mount --bind /srv/source.env /srv/mounted.env")
     server.read_only()
     plain.write("/srv/roots.env", "KEY=secret")
+    plain.write("/tmp/sticky.env", "KEY=secret")
     paths = [
         "/srv/good.env",
         "/srv/linked.env",
@@ -244,7 +301,7 @@ def test_env_files_that_could_not_be_locked_are_found(fleet, controller):
     ]
     env_files = [
         *({"servers": "a", "path": path} for path in paths),
-        {"servers": "plain", "path": "/srv/roots.env"},
+        *({"servers": "plain", "path": path} for path in ("/srv/roots.env", "/tmp/sticky.env")),
     ]
     fleet.inventory(env_files=env_files, servers={name: {"dir": "/tmp/state"} for name in fleet.servers})
 
@@ -255,6 +312,7 @@ def test_env_files_that_could_not_be_locked_are_found(fleet, controller):
         "a /var/lib/frozen.env": "cannot move",
         "a /srv/*/.env": "matches no file",
         "a /srv/home": "not a regular file",
+        "plain /tmp/sticky.env": "set sudo: true",
         "plain /srv/roots.env": "set sudo: true",
     }
     assert_says(failures(run), expected)

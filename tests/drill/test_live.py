@@ -1,12 +1,16 @@
 """Live drills: a real halt and a real resume, which leave alone whatever is not theirs."""
 
 import signal
+from dataclasses import replace
 
 import pytest
 
+from killswitch import KillSwitch
+from killswitch.drill.running import Drill, obstacle
+from killswitch.model import Halt, Level
 from tests.drill.asking import LIVE, QUICK, assert_says, drill, entry, failures, live
 from tests.fleet import PHRASE, PIN, Controller, wait_until
-from tests.fleet.firm import RUNNING, STOPPED_AT, TOKENS, Firm
+from tests.fleet.firm import DATABASE, RUNNING, STOPPED_AT, TOKENS, Firm
 from tests.notify.receiver import Receiver
 
 
@@ -79,20 +83,40 @@ def test_each_guard_refuses_it(fleet, controller, allowed, arguments, pin, error
     assert bot.pids == pids
 
 
-def test_it_is_refused_over_a_colleagues_halt_revoked_tokens_or_a_silent_server(firm, controller, colleague):
-    colleague.halt("all").expect(0)
-    assert "A halt is active" in live(controller, "trading").expect(3).json["error"]
-    assert len(firm.records(firm.trade)) == 1
+def test_it_is_refused_while_the_servers_hold_a_colleagues_halt(fleet, controller, colleague):
+    server = fleet.server("a")
+    bot, api = server.daemon("bot"), server.daemon("api")
+    fleet.inventory(daemons={"bot": entry(bot), "api": entry(api, "service")}, live_drills=True, timing=QUICK)
+    colleague.halt("trading").expect(0)
+    pids = api.pids
 
-    colleague.resume().expect(0)
-    pids = firm.pids()
-    assert "Tokens in agents are revoked" in live(controller).expect(3).json["error"]
-    assert firm.tokens_revoked()
-    assert firm.pids() == pids
+    assert "A halt is active" in live(controller).expect(3).json["error"]
+    assert (bot.running, api.pids) == (False, pids)
 
+
+async def test_it_will_not_start_where_it_could_not_tell_its_own_changes_from_others(firm):
+    switch = KillSwitch.from_file(firm.fleet.folder / "killswitch.yaml")
+    other = KillSwitch(replace(switch.inventory, name="other", daemons={}))
+    asked = Drill(inventory=switch.inventory, halt=Halt("x", Level.ALL, "test"), live=True)
+    assert await obstacle(asked) is None
+
+    await other.halt_async("trading")
+    assert "A halt is active" in await obstacle(asked)
+    await other.resume_async()
+
+    await switch.halt_async("all", pin=PIN, confirmation=PHRASE)
+    blocker = firm.trade.path("/srv/eth/.env")
+    blocker.write_text("deployed meanwhile")
+    assert not (await switch.resume_async(pin=PIN)).success
+    assert "resume is unfinished" in await obstacle(asked)
+
+    blocker.unlink()
+    await switch.resume_async(pin=PIN)
+    assert "Tokens in agents are revoked" in await obstacle(asked)
+    firm.broker.path(DATABASE).unlink()
+    assert "whether tokens in agents" in await obstacle(asked)
     firm.broker.power_off()
-    assert "active on broker" in live(controller, "trading").expect(3).json["error"]
-    assert firm["btc"].pids == pids["btc"]
+    assert "active on broker" in await obstacle(asked)
 
 
 def test_an_interrupted_drill_resumes_and_fails(firm, controller):
@@ -143,10 +167,12 @@ def test_a_daemon_that_returns_one_that_dies_and_one_that_never_comes_back_each_
     server.write("/srv/meddle", "pid=$1; kill $pid; setsid -f /srv/eager/start >/dev/null 2>&1")
     meddle = server.argv(f"sh /srv/meddle {server.inner_pid(api.pids[0])}")
     hooks = {"meddle": {"level": 2, "run": " ".join(f"'{word}'" for word in meddle)}}
+    hooks["broken"] = {"level": 2, "run": "false"}
     fleet.inventory(daemons=daemons, hooks=hooks, live_drills=True, timing=QUICK)
 
     run = live(controller, "trading", watch="300ms")
 
+    assert_says(failures(run, "halt"), {"broken": "exit"})
     assert_says(failures(run, "watch"), {"a eager": "runs during the halt", "a api": "does not cover it"})
     assert_says(failures(run, "resume"), {"a lost": "start by hand"})
     assert failures(run, "confirm").keys() == {"a lost", "a api"}

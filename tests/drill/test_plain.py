@@ -1,11 +1,15 @@
 """A plain drill of a healthy firm, and its checks on the controller."""
 
+import asyncio
 import json
 import signal
+from dataclasses import replace
 
 import pytest
 
-from tests.drill.asking import assert_says, cautions, drill, entry, failures, files
+from killswitch import KillSwitch
+from killswitch.drill.controller import serve as serve_check
+from tests.drill.asking import assert_says, cautions, drill, entry, failures, files, live
 from tests.exchanges import ENVIRONMENT, SECRET, Alpaca
 from tests.fleet import PIN, needs, wait_until
 from tests.fleet.firm import Firm
@@ -104,13 +108,21 @@ def test_what_is_wrong_on_the_controller_is_found(fleet, controller, tmp_path):
     assert "135792468" not in run.stdout + run.stderr
 
 
-def test_serve_must_be_armed_with_this_inventory_when_the_inventory_needs_it(fleet, controller, tmp_path):
+def test_serve_must_be_armed_with_this_inventory_when_the_inventory_needs_it(
+    fleet, controller, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("KILLSWITCH_STATE_DIR", str(controller.state))
     server = fleet.server("a")
-    fleet.inventory(serve={"listen": "127.0.0.1:0"})
+    path = fleet.inventory(
+        serve={"listen": "127.0.0.1:0"}, live_drills=True, daemons={"bot": entry(server.daemon("bot"))}
+    )
     serve = Serve(controller, tmp_path / "serve.log")
     try:
         serve.says("armed: 1 of 1")
-        assert drill(controller).expect(0).step("serve")["detail"] == "armed with this inventory"
+        assert live(controller).expect(0).step("serve")["detail"] == "armed with this inventory"
+
+        older = replace(KillSwitch.from_file(path).inventory, digest="0" * 64)
+        assert "another version" in asyncio.run(serve_check(older)).detail
 
         server.power_off()
         wait_until(lambda: not controller.status().json["armed"], "serve to miss the server")
