@@ -3,6 +3,7 @@
 set -eu
 venv=$(mktemp -d)
 trap 'rm -rf "$venv"' EXIT
+trap 'exit 1' HUP INT TERM
 
 "$1" -m venv "$venv"
 "$venv/bin/pip" install --quiet --no-compile --constraint constraints.txt --editable '.[dev,postgres,venues]'

@@ -4,6 +4,7 @@ set -u
 bin=$1 workers=$2 failed=
 reports=$(mktemp -d)
 trap 'rm -rf "$reports"' EXIT
+trap 'exit 1' HUP INT TERM
 
 # Hundreds of tests start the command, and each would otherwise compile it anew.
 unset PYTHONDONTWRITEBYTECODE
