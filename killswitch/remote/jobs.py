@@ -209,7 +209,7 @@ def _locate(site: Site, targets: Sequence[Target]) -> str:
     protected = [
         (n, target)
         for n, target in _everyone(site, targets)
-        if target.role is Role.PROTECTED and target.manager not in ("process", "command")
+        if target.role is Role.PROTECTED and target.manager not in ("process", "command", "kubernetes")
     ]
     return f"ks_locate {_lanes(protected)}" if protected else ""
 

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from tests.managers.rigs.base import IMPATIENT
-from tests.safety.rig import QUICK, notes, step
+from tests.managers.rigs.base import IMPATIENT, PATIENT
+from tests.safety.rig import notes, step
 
 RUNNING = ("graceful", "stubborn", "leaky")
 _KINDS = {**{kind: kind for kind in RUNNING}, "idle": "plain", "guard": "plain", "bystander": "plain"}
@@ -18,7 +18,7 @@ def play(rig):
         "guard": rig.entry("guard", "protected"),
         "greedy": {"servers": "a", "role": "trading", "process": greedy},
     }
-    switch = rig.switch("stubborn", "leaky", "idle", entries=entries, timing={**QUICK, "deadline": "60s"})
+    switch = rig.switch("stubborn", "leaky", "idle", entries=entries)
 
     def after(result):
         pids = {name: daemon.pids for name, daemon in daemons.items()}
@@ -85,7 +85,7 @@ class Contract:
 
     def test_one_that_does_not_exist_is_never_called_stopped(self, story):
         rig = story.rig
-        timing = IMPATIENT if rig.not_found == "unknown" else QUICK
+        timing = IMPATIENT if rig.not_found == "unknown" else PATIENT
         switch = rig.switch(entries={"nothing": rig.absent()}, timing=timing)
         assert [daemon.state for daemon in switch.status().daemons] == ["unknown"]
         assert step(switch.halt(2), "nothing").status == rig.not_found

@@ -111,10 +111,12 @@ def assert_spared_in_silence(rig, daemons, guards):
     assert ([daemon.pids for daemon in daemons], stray.running) == (before, False)
 
 
-def test_a_late_first_answer_is_still_checked_noted_and_held(docker):
+def test_a_late_first_answer_is_still_checked_and_noted_and_each_request_is_repeated(docker):
     late = docker.add("late")
     silent_once = """#!/bin/bash
-        ! mkdir "/tmp/asked-${@: -1}" 2>/dev/null && exec /usr/bin/docker "$@"
+        mkdir "/tmp/asked-$1-${@: -1}" 2>/dev/null || exec /usr/bin/docker "$@"
+        [ "$1" != update ] || echo "Cannot update container late: cannot update a stopped container"
+        exit 1
     """
     wrapper = docker.server.install("docker", silent_once)
     switch = docker.switch("late", "misspelt")

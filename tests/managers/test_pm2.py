@@ -1,5 +1,6 @@
 import json
 
+from tests.drill.asking import cautions, drill
 from tests.fleet import wait_until
 from tests.managers.rigs.base import IMPATIENT
 from tests.managers.rigs.pm2 import Pm2
@@ -38,7 +39,7 @@ def test_a_users_watches_are_off_during_a_halt_and_back_after_it(fleet):
     assert restarts_on_a_change(rig, some, "my code/x")
 
 
-def test_cron_and_a_saved_list_are_not_held_and_only_running_instances_return(fleet):
+def test_cron_and_a_saved_list_are_not_held_and_only_running_instances_return(fleet, controller):
     rig = Pm2(fleet)
     settings = {"many": {"instances": 3, "exec_mode": "fork"}, "cron": {"cron_restart": "0 0 29 2 *"}}
     many = rig.add_all({"many": "plain"}, **settings)["many"]
@@ -46,6 +47,7 @@ def test_cron_and_a_saved_list_are_not_held_and_only_running_instances_return(fl
     rig.pm2("save")
     cron = rig.add_all({"cron": "plain"}, **settings)["cron"]
     switch = rig.switch("many", "cron")
+    assert "cron_restart" in cautions(drill(controller))["a cron"]
 
     result = succeeded(switch.halt(2))
     assert (many.pids, cron.pids) == ([], [])

@@ -129,16 +129,13 @@ ks_sum_up() {
     done
 }
 
-# ks_refuse_if_protected IDS compares them with the `members` of this manager's protected daemons.
+# ks_refuse_if_protected FUNCTION calls it on each protected daemon of this manager, to ask whether
+# that one has a member of ours.
 ks_refuse_if_protected() {
     ks_current=$id ks_kind=$manager ks_guard=''
     for ks_other in $ks_protected; do
         ks_load "$ks_other"
-        [ "$manager" = "$ks_kind" ] || continue
-        ks_get members
-        for ks_member in $1; do
-            ! ks_in "$ks_member" "$ks_value" || ks_guard=$name
-        done
+        if [ "$manager" = "$ks_kind" ] && "$1"; then ks_guard=$name; fi
     done
     ks_load "$ks_current"
     [ -z "$ks_guard" ] || ks_set refused "protected $ks_guard is a part of it; declare the other parts one by one"

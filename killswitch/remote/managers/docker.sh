@@ -104,6 +104,7 @@ docker_find_in_docker() {
     for docker_file in $ks_said; do
         docker_pid=$(grep -F -- "$2" "$docker_file" | sed -n 's/.*"Pid":\([0-9]*\).*/\1/p')
         docker_file=${docker_file%/*}
+        ks_get members && ks_set members "$ks_value ${docker_file##*/}"
         ! docker_is_here "${docker_file##*/}" "${docker_pid:-0}" || docker_protect_all "$docker_pid"
     done
 }
@@ -120,8 +121,19 @@ docker_find_in_podman() {
     done
 }
 
+# Its name counts too, as the engine may have been too slow to give its id.
+docker_overlaps() {
+    [ "$m_engine" = "$docker_engine" ] && [ -n "$m_container" ] && ks_in "$m_container" "$docker_all" && return
+    ks_get members
+    for docker_id in $ks_value; do
+        ! ks_in "$docker_id" "$docker_ids" || return 0
+    done
+    return 1
+}
+
 docker_note() {
-    ks_refuse_if_protected "$docker_ids" || return 0
+    docker_engine=$m_engine
+    ks_refuse_if_protected docker_overlaps || return 0
     ks_said=$docker_rows
     ks_read_lines docker_note_container
     if [ -n "$docker_removed" ]; then
@@ -150,13 +162,18 @@ docker_stop() {
 docker_hold() {
     [ -n "$docker_restarting" ] || return 0
     docker_note
-    # shellcheck disable=SC2086
-    ks_call "$m_engine" update --restart no $docker_restarting && return
+    # dockerd refuses an update between a container's exit and its own news of that.
+    for docker_wait in 5 20 50 100 0; do
+        # shellcheck disable=SC2086
+        ks_call "$m_engine" update --restart no $docker_restarting && return
+        case $ks_said in
+            *'unknown flag'* | *'unrecognized command'*) ks_remark 'this podman cannot clear its restart policy' && return ;;
+            *'Cannot update container'*) ks_sleep "$docker_wait" ;;
+            *) break ;;
+        esac
+    done
     ks_gist
-    case $ks_said in
-        *'unknown flag'* | *'unrecognized command'*) ks_remark 'this podman cannot clear its restart policy' ;;
-        *) ks_set fault "not held: $ks_gist" ;;
-    esac
+    ks_set fault "not held: $ks_gist"
 }
 
 docker_kill() {

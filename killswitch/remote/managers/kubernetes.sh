@@ -71,7 +71,7 @@ kubernetes_name() {
 
 kubernetes_probe() {
     ks_begin_probe
-    kubernetes_all='' kubernetes_uids='' kubernetes_active='' kubernetes_counts='' kubernetes_up=''
+    kubernetes_all='' kubernetes_active='' kubernetes_counts='' kubernetes_up=''
     kubernetes_busy='' kubernetes_leaving='' kubernetes_keeper='' kubernetes_absent='' kubernetes_over=''
     ks_has kubectl || { ks_state missing 'no kubectl on this server' && return; }
     if ! kubernetes_read_cluster; then
@@ -90,7 +90,6 @@ kubernetes_read_cluster() {
     kubernetes_get "$kubernetes_object" kubernetes_read_object --ignore-not-found $m_resources || return
     # Suspending a CronJob does nothing to the Jobs that it has already made.
     case " $m_resources" in *' cronjob/'*) kubernetes_get "$kubernetes_object" kubernetes_read_job jobs || return ;; esac
-    ks_set members "$kubernetes_uids"
     kubernetes_get "$kubernetes_pod" kubernetes_read_pod pods
 }
 
@@ -102,7 +101,7 @@ kubernetes_read_job() {
 kubernetes_read_object() {
     [ "$1:$#" = object:10 ] || return 0
     kubernetes_name "$2" "$3"
-    kubernetes_all="$kubernetes_all $kubernetes_name" kubernetes_uids="$kubernetes_uids $4"
+    kubernetes_all="$kubernetes_all $kubernetes_name"
     case $2:$5:$6:$7 in
         Job:*:over) kubernetes_over="$kubernetes_over $kubernetes_name" ;;
         *Job:*:false:*) kubernetes_active="$kubernetes_active $kubernetes_name" kubernetes_up="$kubernetes_up $kubernetes_name" ;;
@@ -170,8 +169,19 @@ kubernetes_read_scaler() {
     [ "$5" = 0 ] || kubernetes_unpaused="$kubernetes_unpaused $2=$5"
 }
 
+# By the inventory alone: asking the cluster would delay every signal on this server.
+kubernetes_overlaps() {
+    [ "$m_context" = "$kubernetes_context" ] || return 1
+    [ "${m_namespace:-$kubernetes_namespace}" = "${kubernetes_namespace:-$m_namespace}" ] || return 1
+    for kubernetes_name in $m_resources; do
+        ! ks_in "$kubernetes_name" "$kubernetes_all" || return 0
+    done
+    return 1
+}
+
 kubernetes_note() {
-    ks_refuse_if_protected "$kubernetes_uids" || return 0
+    kubernetes_context=$m_context kubernetes_namespace=$m_namespace
+    ks_refuse_if_protected kubernetes_overlaps || return 0
     for kubernetes_name in $kubernetes_active; do ks_fact_once ran "$kubernetes_name"; done
     for kubernetes_pair in $kubernetes_counts; do ks_fact_once replicas "${kubernetes_pair%=*}" "${kubernetes_pair#*=}"; done
     [ -z "$kubernetes_keeper" ] || ks_remark_once "$kubernetes_keeper"

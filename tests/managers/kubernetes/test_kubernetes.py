@@ -1,5 +1,6 @@
 import pytest
 
+from tests.drill.asking import cautions, drill
 from tests.fleet import Fleet, wait_until
 from tests.managers.contract import Contract, play
 from tests.managers.rigs.kubernetes import Kubernetes
@@ -87,6 +88,13 @@ def test_what_another_controller_manages_is_not_held(rig):
     assert ["Argo CD" in step(result, "argo").detail, "Flux" in step(result, "flux").detail] == [True, True]
 
 
+def test_a_drill_names_the_keeper_and_changes_nothing(rig, controller):
+    kept = rig.add("kept", metadata={"labels": {"kustomize.toolkit.fluxcd.io/name": "desk"}})
+    rig.switch("kept")
+    assert "Flux" in cautions(drill(controller).expect(0))["a kept"]
+    assert (kept.running, rig.spec("Deployment", "kept")["replicas"]) == (True, 1)
+
+
 def test_a_missing_workload_fails_the_step_and_the_others_still_stop(rig):
     present = rig.add("present")
     switch = rig.switch(entries={"desk": workloads(rig, "present", "deployment/misspelt")})
@@ -101,6 +109,8 @@ def test_a_protected_workload_is_not_stopped_as_part_of_another_daemon(rig):
         "desk": workloads(rig, "watchdog", "job/x"),
         "guard": workloads(rig, "watchdog", role="protected"),
     }
+    # The inventory itself refuses the two when they are spelt alike.
+    del entries["guard"]["kubernetes"]["namespace"]
     assert "protected guard" in step(rig.switch(entries=entries).halt(2), "desk").detail
     assert (watchdog.running, rig.spec("Deployment", "watchdog")["replicas"]) == (True, 1)
 
@@ -108,7 +118,7 @@ def test_a_protected_workload_is_not_stopped_as_part_of_another_daemon(rig):
 def test_a_pod_on_a_silent_node_is_not_called_stopped(rig, monkeypatch):
     stuck = rig.add("stuck")
     monkeypatch.setattr(rig.cluster.kubelet, "frozen", True)
-    found = step(rig.switch("stuck", timing=BRIEF).halt(2), "stuck")
+    found = step(rig.switch("stuck").halt(2), "stuck")
     assert (found.status, "terminating" in found.detail, stuck.running) == ("failed", True, True)
 
 

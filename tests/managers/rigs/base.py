@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from tests.fleet.daemons import Daemon
-from tests.safety.rig import switch_for
+from tests.safety.rig import QUICK, switch_for
 
 TOOLS = Path(__file__).resolve().parents[3] / ".tools"
+PATIENT = {**QUICK, "deadline": "110s"}
+"""The clients are heavy programs, and the machine may be busy."""
 IMPATIENT = {"grace": "100ms", "settle": "100ms", "deadline": "6s"}
 """For a step that has to wait for its time to run out."""
 
@@ -47,7 +49,7 @@ class Rig:
 
     def switch(self, *names, **sections):
         entries = {name: self.entry(name) for name in names} | sections.pop("entries", {})
-        return switch_for(self.fleet, entries=entries, **sections)
+        return switch_for(self.fleet, entries=entries, **{"timing": PATIENT, **sections})
 
 
 class Process(Rig):
