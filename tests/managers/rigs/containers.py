@@ -65,7 +65,8 @@ class Docker(Rig):
         require("systemd", self.engine)
         super().__init__(fleet, **options)
         self.node = Inside(self.server)
-        self.server.run("mount -t tmpfs tmpfs /dev/shm")
+        # podman and containerd write in these, which a server otherwise shares with the machine.
+        self.server.run("mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /opt")
         self.start_engine()
         self.server.run(["sh", "-ec", _IMAGE, self.engine])
 
