@@ -1,5 +1,6 @@
 """The `killswitch` command. Each module here without an underscore is one subcommand."""
 
+import gc
 import os
 import sys
 
@@ -7,6 +8,7 @@ import sys
 def main(arguments: list[str] | None = None) -> int:
     """Run one command line, and return its exit code."""
     _occupy_standard_descriptors()
+    gc.set_threshold(20_000)  # Start-up makes many objects and no garbage.
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         from killswitch.cli import _fast
