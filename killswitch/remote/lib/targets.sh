@@ -39,9 +39,9 @@ ks_remark() { ks_set remark "${remark:+$remark; }$1"; }
 
 # ks_verb VERB [IDS]
 ks_verb() {
+    [ $# = 1 ] || ks_load "$2"
     ks_function=${manager}_$1
     shift
-    [ $# = 0 ] || ks_load "$1"
     if ks_has "$ks_function"; then "$ks_function" "$@"; fi
 }
 
