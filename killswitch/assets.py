@@ -19,6 +19,8 @@ def overlap(halted: str, traded: str) -> bool:
     """Whether some market falls under both names. Either may be a pattern."""
     if "*" not in halted or "*" not in traded:
         return covers(halted, traded) or covers(traded, halted)
+    if (":" in halted) != (":" in traded) and overlap(halted.partition(":")[0], traded.partition(":")[0]):
+        return True
     ours, theirs = normalise(halted).split("*"), normalise(traded).split("*")
     heads_agree = ours[0].startswith(theirs[0]) or theirs[0].startswith(ours[0])
     return heads_agree and (ours[-1].endswith(theirs[-1]) or theirs[-1].endswith(ours[-1]))

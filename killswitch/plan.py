@@ -1,5 +1,6 @@
 """What a halt will do, worked out from the inventory alone. Pure, and what `--dry-run` prints."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,7 +12,7 @@ from killswitch.model import Halt, Kind, Level, Role, Status, Step, UsageError
 RECORD = "halt record"
 """The name of every server's record step."""
 
-_STOPPED_FROM = {Role.TRADING: Level.TRADING, Role.AGENT: Level.AGENTS, Role.SERVICE: Level.ALL}
+_STOPPED_FROM = {Role.TRADING: Level.ASSET, Role.AGENT: Level.AGENTS, Role.SERVICE: Level.ALL}
 _NO_REGISTRIES = "the inventory has no `registries`, so no token was revoked; add them, or `registries: none`"
 
 Placed = TypeVar("Placed", Daemon, EnvFile)
@@ -19,7 +20,7 @@ Placed = TypeVar("Placed", Daemon, EnvFile)
 
 @dataclass(frozen=True, slots=True)
 class Scope:
-    """The part of an inventory that a command applies to, by name and in the inventory's order."""
+    """The part of an inventory that a command applies to, by name."""
 
     servers: tuple[str, ...]
     registries: tuple[str, ...]
@@ -69,6 +70,26 @@ class Plan:
         return (*(step for server in self.servers for step in server.steps()), *self.actions, *self.faults)
 
 
+class Layout:
+    """What an inventory puts on each server. Each server may have a halt of its own, so build this once."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self.daemons = by_server(inventory.daemons.values())
+        self.env_files = by_server(inventory.env_files)
+
+    def servers(self, halt: Halt) -> tuple[ServerPlan, ...]:
+        """The halt's script for each server that it covers."""
+        inventory, plans = self._inventory, []
+        is_stopped = functools.cache(lambda name: stops(halt, inventory.daemons[name]))
+        for name in scope_of(inventory, halt).servers:
+            daemons = tuple(daemon for daemon in self.daemons.get(name, ()) if is_stopped(daemon.name))
+            files = {file.path: file for file in self.env_files.get(name, ()) if halt.level is Level.ALL}
+            gated = frozenset(daemon.name for daemon in daemons if daemon.gated and halt.level is Level.ASSET)
+            plans.append(ServerPlan(inventory.servers[name], daemons, tuple(files.values()), gated))
+        return tuple(plans)
+
+
 def select(inventory: Inventory, only: Sequence[str]) -> Scope:
     """What `--only` names, or with no names the whole inventory."""
     if not only:
@@ -77,10 +98,11 @@ def select(inventory: Inventory, only: Sequence[str]) -> Scope:
     known = dict.fromkeys(name for section in (*_sections(inventory), groups) for name in section)
     for name in only:
         if name not in known:
-            near = _nearest(name, known)
+            near = nearest(name, known)
             remedy = f"did you mean {near!r}?" if near else "`killswitch check` lists them"
             raise UsageError(f"--only {name!r} is no server, group, registry, venue or hook; {remedy}")
-    return _scope(inventory, [server for name in only for server in groups.get(name, (name,))], only)
+    named = {server for name in only for server in groups.get(name, (name,))}
+    return _scope(inventory, [server for server in inventory.servers if server in named], only)
 
 
 def scope_of(inventory: Inventory, halt: Halt) -> Scope:
@@ -90,33 +112,29 @@ def scope_of(inventory: Inventory, halt: Halt) -> Scope:
 
 def stops(halt: Halt, daemon: Daemon) -> bool:
     """Whether the halt's level and assets call for this daemon to stop."""
-    if daemon.role is Role.PROTECTED:
+    if halt.level is Level.ASSET and daemon.assets is not None and not _meets(halt.assets, daemon.assets):
         return False
-    if halt.level is not Level.ASSET:
-        return halt.level >= _STOPPED_FROM[daemon.role]
-    return daemon.role is Role.TRADING and (daemon.assets is None or _meets(halt.assets, daemon.assets))
+    return reaches(halt.level, daemon.role)
+
+
+def reaches(level: Level, role: Role) -> bool:
+    """Whether this level stops daemons of this role, assets apart."""
+    return role is not Role.PROTECTED and level >= _STOPPED_FROM[role]
 
 
 def make(inventory: Inventory, halt: Halt) -> Plan:
     """The steps of every level that the halt includes, whatever is already active."""
     scope = scope_of(inventory, halt)
-    daemons = by_server([daemon for daemon in inventory.daemons.values() if stops(halt, daemon)])
-    env_files = by_server(inventory.env_files if halt.level is Level.ALL else ())
-    servers = tuple(
-        _server_plan(inventory.servers[name], halt, daemons.get(name, []), env_files.get(name, []))
-        for name in scope.servers
-    )
     faults, warnings = _unknown_assets(inventory, halt)
     if halt.level is Level.ALL and not inventory.registries_declared:
         faults.append(Step(Kind.REGISTRY, "registries", None, Status.FAILED, detail=_NO_REGISTRIES))
-    actions = tuple(_actions(inventory, halt, scope))
-    skipped = [step.name for step in _actions(inventory, halt, select(inventory, ())) if step not in actions]
-    warnings += [f"--only leaves out {', '.join(skipped)}"] if skipped else []
-    if scope.venues and any(
-        stops(halt, d) and not set(d.servers) <= set(scope.servers) for d in _traders(inventory)
-    ):
-        warnings.append("trading daemons outside --only go on running, and may place more orders")
-    return Plan(servers, actions, tuple(faults), _left_running(inventory, halt, scope), tuple(warnings))
+    return Plan(
+        Layout(inventory).servers(halt),
+        tuple(actions(inventory, halt, scope)),
+        tuple(faults),
+        _left_running(inventory, halt, scope),
+        (*warnings, *_left_out(inventory, halt, scope)),
+    )
 
 
 def by_server(things: Iterable[Placed]) -> dict[str, list[Placed]]:
@@ -133,17 +151,26 @@ def _sections(inventory: Inventory) -> tuple[Iterable[str], ...]:
 
 
 def _scope(inventory: Inventory, servers: Iterable[str], others: Iterable[str]) -> Scope:
-    chosen = (set(servers), *[set(others)] * 3)
-    sections = zip(_sections(inventory), chosen, strict=True)
-    return Scope(*(tuple(name for name in section if name in names) for section, names in sections))
+    named = set(others)
+    return Scope(
+        tuple(name for name in dict.fromkeys(servers) if name in inventory.servers),
+        *(tuple(name for name in section if name in named) for section in _sections(inventory)[1:]),
+    )
 
 
-def _server_plan(server: Server, halt: Halt, daemons: list[Daemon], env_files: list[EnvFile]) -> ServerPlan:
-    gated = frozenset(daemon.name for daemon in daemons if daemon.gated and halt.level is Level.ASSET)
-    return ServerPlan(server, tuple(daemons), tuple({file.path: file for file in env_files}.values()), gated)
+def _left_out(inventory: Inventory, halt: Halt, scope: Scope) -> Iterator[str]:
+    """What `--only` leaves undone that its user may not expect."""
+    inside, servers = set(actions(inventory, halt, scope)), set(scope.servers)
+    if skipped := [s.name for s in actions(inventory, halt, select(inventory, ())) if s not in inside]:
+        yield f"--only leaves out {', '.join(skipped)}"
+    if scope.venues and any(
+        stops(halt, d) and not servers.issuperset(d.servers) for d in _traders(inventory)
+    ):
+        yield "trading daemons outside --only go on running, and may place more orders"
 
 
-def _actions(inventory: Inventory, halt: Halt, scope: Scope) -> Iterator[Step]:
+def actions(inventory: Inventory, halt: Halt, scope: Scope) -> Iterator[Step]:
+    """The controller's own steps."""
     for name in scope.hooks:
         if inventory.hooks[name].level <= halt.level:
             yield Step(Kind.HOOK, name, None, Status.PLANNED)
@@ -179,7 +206,7 @@ def _unknown_assets(inventory: Inventory, halt: Halt) -> tuple[list[Step], list[
     known, catch_all = known_assets(inventory)
     faults, warnings = [], []
     for asset in (asset for asset in halt.assets if not _meets([asset], known)):
-        near = _nearest(asset, known, cutoff=0.6 if catch_all else 0.0)
+        near = nearest(asset, known, cutoff=0.6 if catch_all else 0.0)
         hint = f"did you mean {near}?" if near else "list it under a trading daemon's `assets`"
         if not catch_all:
             detail = f"nothing in the inventory trades {asset}, so only gates will refuse it; {hint}"
@@ -193,7 +220,8 @@ def _meets(halted: Iterable[str], traded: Sequence[str]) -> bool:
     return any(overlap(one, other) for one in halted for other in traded)
 
 
-def _nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that `word` may be a misspelling of."""
     import difflib
 
     spellings = {normalise(name): name for name in known}

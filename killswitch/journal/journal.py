@@ -7,7 +7,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -51,11 +51,11 @@ class Journal:
             taken, self.warnings = self.warnings, []
         return taken
 
-    def add(self, halt: Halt) -> bool:
-        """Remember a halt. False if the state folder did not take it."""
+    def add(self, *halts: Halt) -> bool:
+        """Remember halts. False if the state folder did not take them."""
         # Signals wait for this, so it does not wait for the disk. The servers' records outlast a power cut.
-        fact = Fact(_HALTS, json.dumps(halt.id), json.dumps(halt.to_dict()), time.time_ns())
-        return self._store([fact], flush=False)
+        facts = [Fact(_HALTS, json.dumps(one.id), json.dumps(one.to_dict()), time.time_ns()) for one in halts]
+        return self._store(facts, flush=False)
 
     def release(self, ids: Iterable[str]) -> bool:
         """Make these halts inactive for good, even if they are added later."""
@@ -83,7 +83,11 @@ class Journal:
         except (TypeError, ValueError) as error:
             self._warn(f"the journal cannot keep {space} {key} ({error})")
             return False
-        return self._replace(space, key, text)
+        return self._replace(space, {key: text})
+
+    def update(self, space: str, values: Mapping[str, Any]) -> bool:
+        """Keep many JSON values in one write. None deletes its key."""
+        return self._replace(space, {k: None if v is None else json.dumps(v) for k, v in values.items()})
 
     def items(self, space: str) -> dict[str, Any]:
         """What was `put` in a space and not deleted since."""
@@ -91,7 +95,7 @@ class Journal:
 
     def delete(self, space: str, key: str) -> bool:
         """Forget a value, if there is one."""
-        return self._replace(space, key, None)
+        return self._replace(space, {key: None})
 
     def audit(self, event: str, /, **fields: Any) -> None:
         """Append an entry to the audit log. The first call imports structlog."""
@@ -126,11 +130,11 @@ class Journal:
         with self._reading(place):
             yield from audit.newest_first(place.visit(str, create=False), halt_id)
 
-    def _replace(self, space: str, key: str, value: str | None) -> bool:
-        space, key = _notes(space), json.dumps(key)
+    def _replace(self, space: str, values: Mapping[str, str | None]) -> bool:
+        space = _notes(space)
         # Later than what it replaces, even if the clock has been set back.
-        stamps = [fact.stamp + 1 for fact in self._read(space=space, key=key)]
-        return self._store([Fact(space, key, value, max([time.time_ns(), *stamps]))])
+        stamp = max([time.time_ns(), *(fact.stamp + 1 for fact in self._read(space=space))])
+        return self._store([Fact(space, json.dumps(key), value, stamp) for key, value in values.items()])
 
     def _store(self, facts: list[Fact], *, flush: bool = True) -> bool:
         strays = self._read_from(self._spare)
@@ -221,9 +225,14 @@ def _once(entries: Iterable[Entry]) -> Iterator[Entry]:
 
 
 def _halt(record: Any) -> Halt:
-    fields = {name: record[name] for name in ("id", "inventory", "actor", "reason", "started_at")}
-    fields |= {name: tuple(record[name]) for name in ("servers", "assets", "only")}
-    return Halt(level=Level(record["level"]), **fields)
+    texts: dict[str, Any] = {
+        name: record[name] for name in ("id", "inventory", "actor", "reason", "started_at")
+    }
+    lists: dict[str, Any] = {name: tuple(record[name]) for name in ("servers", "assets", "only")}
+    # The ids go into the next halt's scripts, so an odd one must not get that far.
+    if not all(isinstance(value, str) for value in itertools.chain(texts.values(), *lists.values())):
+        raise TypeError(record)
+    return Halt(level=Level(record["level"]), **texts, **lists)
 
 
 def _cause(error: Exception) -> str:

@@ -12,17 +12,18 @@ from killswitch import inventory as inventories
 from killswitch import plan
 from killswitch.inventory import Inventory
 from killswitch.journal import Journal
-from killswitch.model import FleetStatus, Halt, HaltResult, Level, Step, UsageError
+from killswitch.model import FleetStatus, Halt, HaltResult, Level, Step
 from killswitch.plan import Plan
 from killswitch.remote import Fleet
 from killswitch.switch import guards, requests, results, rules
 from killswitch.switch.board import Board, OnStep
-from killswitch.switch.context import Context
+from killswitch.switch.context import Context, own_fault
 from killswitch.switch.halting import Halting
-from killswitch.switch.reading import Memory, agree, read_fleet
+from killswitch.switch.reading import Memory, agree
 
 if TYPE_CHECKING:
     from killswitch.actions.venues import Venues
+    from killswitch.switch.resuming import Resuming
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -118,20 +119,14 @@ class KillSwitch:
         halt = requests.halt(self.inventory, level, assets, only, requests.signature(actor, reason), halt_id)
         planned = plan.make(self.inventory, halt)
         with self._context(len(planned.servers), interrupt) as context:
-            refusal = None
-            if not dry_run:
-                refusal = await guards.check_halt(
-                    self.inventory, halt.level, pin, confirmation, without_pin=without_pin
-                )
-            if dry_run or refusal:
-                active = rules.highest(await context.ask_journal(Journal.active, []))
-                board.expect(() if refusal else planned.steps())
-                result = results.of_halt(halt, planned, board, active)
-                return await results.conclude(context, results.unstarted(result, refusal))
-            active = await self._run_halt(context, halt, planned, board, wait, on_accept)
-            return await results.conclude(
-                context, results.of_halt(halt, planned, board, active), self._announce
-            )
+            if dry_run:
+                board.expect(planned.steps())
+                return await _unstarted(context, halt, planned, board, None)
+            if refusal := await guards.check_halt(
+                self.inventory, halt.level, pin, confirmation, without_pin=without_pin
+            ):
+                return await _unstarted(context, halt, planned, board, refusal)
+            return await context.see_through(self._run_halt(context, halt, planned, board, wait, on_accept))
 
     async def resume_async(
         self,
@@ -154,7 +149,7 @@ class KillSwitch:
         A dry run reads the servers and needs no PIN. Pass its `released` as `ids`, and no halt made
         since is released. The daemons in `leave_down` are released without being started.
         """
-        from killswitch.switch import tokens
+        from killswitch.switch import agenda
         from killswitch.switch.lowering import Wish
         from killswitch.switch.resuming import Resuming
 
@@ -162,33 +157,23 @@ class KillSwitch:
         wish = Wish(
             requests.signature(actor, reason),
             None if to is None else Level.parse(to),
-            requests.asset_names(assets),
+            requests.assets_to_release(assets),
             requests.names(only),
             None if ids is None else frozenset(requests.names(ids)),
             restore_tokens,
             requests.names(leave_down),
         )
-        if assets and not wish.assets:  # With no asset left in the wish, it would release every halt.
-            raise UsageError("the asset's name is empty; name one, as in BTC-USD")
-        scope = plan.select(self.inventory, wish.only)
         # A start can take long, so a resume never uses the connections that are kept for halts.
         with self._context(len(self.inventory.servers), interrupt, kept=False) as context:
-            reading, counted = await asyncio.gather(
-                read_fleet(context, list(self.inventory.servers), settled=True),
-                tokens.census(context, () if restore_tokens else scope.registries),
-            )
-            resuming = Resuming(context, reading, wish, board)
-            guarded = Level.ALL if restore_tokens else resuming.level
+            resuming = Resuming(context, await agenda.draw_up(context, wish), board)
+            guarded = Level.ALL if restore_tokens else resuming.agenda.level
             refusal = None if dry_run else await guards.check_pin(self.inventory, guarded, pin)
             if not refusal:
                 resuming.plan()
-                tokens.warn_if_revoked(context, counted, resuming.level)
-            if not (dry_run or refusal):
-                await resuming.run()
-            result = results.of_resume(self.inventory, wish, resuming, board)
             if dry_run or refusal:
+                result = results.of_resume(self.inventory, resuming, board)
                 return await results.conclude(context, results.unstarted(result, refusal))
-            return await results.conclude(context, result, self._announce)
+            return await context.see_through(self._run_resume(context, resuming, board))
 
     async def status_async(self, *, only: Names = ()) -> FleetStatus:
         """Ask the servers which halts are active, and what each daemon is really doing."""
@@ -230,34 +215,61 @@ class KillSwitch:
         board: Board,
         wait: bool,
         on_accept: Callable[[Halt, bool], object] | None,
-    ) -> Level:
-        """Returns the level that is active afterwards."""
-        venues = self._venues or _own_venues(self.inventory)
-        nothing: tuple[bool, list[Halt]] = (False, [])
-        journaled, active = await context.ask_journal(
-            lambda j: (j.add(halt), j.active()), nothing, _INTENT_WAIT
-        )
-        if on_accept:
-            with contextlib.suppress(Exception):
-                on_accept(halt, journaled)
-        halting = Halting(context, halt, planned, board, venues, [one.id for one in active])
+    ) -> HaltResult:
+        venues = self._venues or _own_venues(context)
+        halting = Halting(context, halt, planned, board, venues, await _accept(context, halt, on_accept))
         announcing = asyncio.create_task(results.log_the_start(context, halt, halting.signalled))
         try:
             await halting.run(wait)
         finally:
             halting.signalled.set()
             if venues and not self._venues:
-                await venues.close()
+                with contextlib.suppress(Exception):
+                    await venues.close()
             await announcing
-        memory = await context.ask_journal(lambda j: Memory(j.active(), j.released()), Memory([halt]))
-        return (await agree(context, memory, halting.folders)).level
+        memory = await context.ask_journal(lambda j: Memory(j.active(), j.released()), Memory())
+        view = await agree(context, replace(memory, active=[*memory.active, halt]), halting.folders)
+        return await results.conclude(
+            context, results.of_halt(halt, planned, board, view.level), self._announce
+        )
+
+    async def _run_resume(self, context: Context, resuming: "Resuming", board: Board) -> HaltResult:
+        await resuming.run()
+        return await results.conclude(
+            context, results.of_resume(self.inventory, resuming, board), self._announce
+        )
 
 
-def _own_venues(inventory: Inventory) -> "Venues | None":
-    if not inventory.venues:
+async def _unstarted(
+    context: Context, halt: Halt, planned: Plan, board: Board, refusal: str | None
+) -> HaltResult:
+    active = rules.highest(await context.ask_journal(Journal.active, []))
+    result = results.of_halt(halt, planned, board, active)
+    return await results.conclude(context, results.unstarted(result, refusal))
+
+
+async def _accept(
+    context: Context, halt: Halt, on_accept: Callable[[Halt, bool], object] | None
+) -> list[Halt]:
+    """Journal the intent, and return the halts that the journal has."""
+    nothing: tuple[bool, list[Halt]] = (False, [])
+    journaled, active = await context.ask_journal(lambda j: (j.add(halt), j.active()), nothing, _INTENT_WAIT)
+    if on_accept:
+        with contextlib.suppress(Exception):
+            on_accept(halt, journaled)
+    return active
+
+
+def _own_venues(context: Context) -> "Venues | None":
+    """A fault here leaves each venue's step unknown, and the stops go ahead."""
+    if not context.inventory.venues:
         return None
-    from killswitch.actions.venues import Venues
+    try:
+        from killswitch.actions.venues import Venues
 
-    venues = Venues(inventory)
-    venues.read_credentials()
+        venues = Venues(context.inventory)
+        venues.read_credentials()
+    except Exception as error:
+        context.warn(f"cannot prepare the venues: {own_fault(error)}")
+        return None
     return venues

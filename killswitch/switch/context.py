@@ -13,13 +13,14 @@ from killswitch.model import Status, Step
 from killswitch.remote import Fleet
 from killswitch.remote.jobs import Site
 from killswitch.remote.targets import Target
+from killswitch.switch.kept import NoteKeeper
 from killswitch.text import printable
 from killswitch.threads import in_thread
 
 T = TypeVar("T")
 
 JOURNAL_WAIT = 3.0
-_JOURNAL_HANGS = "the journal did not answer, so this run may be missing from it; check KILLSWITCH_STATE_DIR"
+_JOURNAL_FAILS = "the journal %s, so this run may be missing from it; check KILLSWITCH_STATE_DIR"
 
 
 @dataclass
@@ -31,6 +32,17 @@ class Context:
     fleet: Fleet
     interrupt: asyncio.Event = field(default_factory=asyncio.Event)
     warnings: list[str] = field(default_factory=list)
+    _cancelled: asyncio.Event = field(default_factory=asyncio.Event, init=False)
+
+    @functools.cached_property
+    def layout(self) -> plan.Layout:
+        """The daemons and env files of each server."""
+        return plan.Layout(self.inventory)
+
+    @functools.cached_property
+    def keeper(self) -> NoteKeeper:
+        """Takes the undo notes that a server's disk would not."""
+        return NoteKeeper(lambda write: self.ask_journal(write, None))
 
     @functools.cached_property
     def targets(self) -> dict[str, Target]:
@@ -39,7 +51,7 @@ class Context:
 
     @functools.cached_property
     def _placed(self) -> dict[str, tuple[Target, ...]]:
-        placed = plan.by_server(self.inventory.daemons.values())
+        placed = self.layout.daemons
         return {server: tuple(self.targets[d.name] for d in daemons) for server, daemons in placed.items()}
 
     def site(self, server: Server) -> Site:
@@ -51,24 +63,40 @@ class Context:
         self.warnings.append(printable(warning))
 
     async def ask_journal(self, work: Callable[[Journal], T], otherwise: T, wait: float | None = None) -> T:
-        """Use the journal on a thread of its own, because a disk can hang. A short `wait` ends quietly."""
-        working = in_thread(lambda: work(self.journal))
-        await asyncio.wait([working], timeout=wait or JOURNAL_WAIT)
-        if working.done():
-            return working.result()
-        if wait is None:
-            self.warn(_JOURNAL_HANGS)
+        """Use the journal on a thread of its own, because a disk can hang. A given `wait` ends quietly."""
+        try:
+            async with asyncio.timeout(wait or JOURNAL_WAIT):
+                return await in_thread(lambda: work(self.journal))
+        except TimeoutError:
+            if wait is None:
+                self.warn(_JOURNAL_FAILS % "did not answer")
+        except Exception as error:
+            self.warn(_JOURNAL_FAILS % f"hit a {type(error).__name__}")
         return otherwise
+
+    async def see_through(self, run: Awaitable[T]) -> T:
+        """Take a cancellation, which is also how Ctrl-C reaches a blocking call, as an interrupt.
+
+        The run then revokes its tokens and logs its result, and only after that is the caller cancelled.
+        """
+        running = asyncio.ensure_future(run)
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            self._cancelled.set()
+            await running
+            raise
 
     async def unless_interrupted(self, work: Awaitable[object]) -> bool:
         """Wait for `work`, or cancel it and return False once the run is interrupted."""
-        working, waiting = asyncio.ensure_future(work), asyncio.ensure_future(self.interrupt.wait())
+        working = asyncio.ensure_future(work)
+        tasks = [working, *(asyncio.create_task(event.wait()) for event in (self.interrupt, self._cancelled))]
         try:
-            await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            waiting.cancel()
-            working.cancel()
-            await asyncio.wait([working, waiting])
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
         if not working.cancelled():
             working.result()
         return not working.cancelled()

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from killswitch.journal import Journal
 from killswitch.model import Halt, Kind, Role, Status, Step
 from killswitch.plan import Plan, ServerPlan
-from killswitch.remote import records
+from killswitch.remote import folder, jobs, records
 from killswitch.remote.folder import Folder
+from killswitch.switch import rules
 from killswitch.switch.board import Board
 from killswitch.switch.context import Context, contained
 from killswitch.switch.stopping import Order, stop_server
@@ -24,6 +26,7 @@ _QUIET = 1.0
 """When no further server has signalled for this long, the rest are taken to be out of reach."""
 _LAST_CHANCE = 1.0
 _RETRY_PAUSE = 1.0
+_WITNESSES = 3
 
 
 class Halting:
@@ -36,10 +39,10 @@ class Halting:
         plan: Plan,
         board: Board,
         venues: "Venues | None",
-        ask: Sequence[str],
+        active: Sequence[Halt],
     ) -> None:
         self._context, self._halt, self._plan, self._board, self._venues = context, halt, plan, board, venues
-        self._order = Order(halt, records.encode(halt), ask)
+        self._record, self._asks = records.encode(halt), rules.ids_by_server(active)
         self.folders: dict[str, Folder] = {}
         self.signalled = asyncio.Event()
         """Set once the signals are out, so that slow imports cannot delay them."""
@@ -64,21 +67,42 @@ class Halting:
             self._board.close(_INTERRUPTED)
 
     async def _rounds(self, wait: bool) -> None:
-        servers, actions = self._plan.servers, self._plan.actions
-        await self._round(servers, actions)
-        while wait and (servers or actions):
-            servers = tuple(s for s in self._plan.servers if not all(self._is_ok(step) for step in s.steps()))
+        await self._round(self._plan.servers, self._plan.actions)
+        if wait:
+            async with asyncio.TaskGroup() as group:
+                listening = group.create_task(self._listen_for_a_resume())
+                await self._retry()
+                listening.cancel()
+
+    async def _retry(self) -> None:
+        while True:
+            servers = [s for s in self._plan.servers if not all(map(self._is_ok, s.steps()))]
             # A bot that was still up may have placed orders since a venue was read.
-            actions = tuple(
+            actions = [
                 a for a in self._plan.actions if not self._is_ok(a) or (servers and a.kind is Kind.VENUE)
-            )
-            if servers or actions:
-                await asyncio.sleep(_RETRY_PAUSE)
-                released = await self._context.ask_journal(Journal.released, set[str]())
-                if self._released or self._halt.id in released:
-                    self._context.warn("stopped retrying, because a resume has released this halt")
-                    return
-                await self._round(servers, actions)
+            ]
+            if not (servers or actions):
+                return
+            await asyncio.sleep(_RETRY_PAUSE)
+            released = await self._context.ask_journal(Journal.released, set[str]())
+            if self._released or self._halt.id in released:
+                self._context.warn("stopped retrying, because a resume has released this halt")
+                return
+            await self._round(servers, actions)
+
+    async def _listen_for_a_resume(self) -> None:
+        """Retries skip the servers that another controller has resumed, yet would cancel their orders."""
+        while True:
+            await asyncio.sleep(_RETRY_PAUSE)
+            await asyncio.gather(*map(self._ask_if_released, list(islice(self.folders, _WITNESSES))))
+
+    async def _ask_if_released(self, name: str) -> None:
+        context = self._context
+        server = context.inventory.servers[name]
+        outcome = await context.fleet.run(
+            server, jobs.survey_job(context.site(server), (), (), [self._halt.id])
+        )
+        self._released |= self._halt.id in folder.read(outcome.events, context.inventory.name).released
 
     async def _round(self, servers: Sequence[ServerPlan], actions: Sequence[Step]) -> None:
         hooks = [step for step in actions if step.kind is Kind.HOOK]
@@ -119,7 +143,8 @@ class Halting:
 
     async def _stop_server(self, plan: ServerPlan) -> None:
         name = plan.server.name
-        stopped = await stop_server(self._context, self._order, plan, self._board, lambda: self._heard(name))
+        order = Order(self._halt, self._record, self._asks.get(name, ()))
+        stopped = await stop_server(self._context, order, plan, self._board, lambda: self._heard(name))
         self._heard(name)
         self._released |= stopped.released
         if stopped.folder:
@@ -127,25 +152,23 @@ class Halting:
         if plan.server.fence and not plan.server.retired:
             await self._fence(plan, stopped.at_large)
 
-    async def _fence(self, plan: ServerPlan, at_large: bool) -> None:
-        from killswitch.actions.fence import fence
-
+    async def _fence(self, plan: ServerPlan, at_large: Collection[str]) -> None:
         step = Step(Kind.HOOK, "fence", plan.server.name, Status.PLANNED)
         if not at_large:
             if plan.server.name in self._unfenced:  # A retry has reached it after all.
                 self._board.put(replace(self._board.get(step), excused=True))
             return
         self._board.expect([step])
-        await self._act(step, lambda: fence(plan.server, self._context.inventory, self._halt))
+        await self._act(step, functools.partial(self._cut_off, plan))
         if not self._is_ok(step):
             self._unfenced.add(plan.server.name)
             return
         for unverified in (now for now in map(self._board.get, plan.steps()) if not now.ok):
             detail = f"fenced: {unverified.detail}"
-            if unverified.kind is Kind.DAEMON:
-                self._board.put(replace(unverified, status=Status.DONE, held=False, detail=detail, elapsed=0))
-            else:
+            if unverified.kind is not Kind.DAEMON:
                 self._board.put(replace(unverified, excused=True, detail=detail))
+            elif unverified.name in at_large:  # One that was not found there is probably running elsewhere.
+                self._board.put(replace(unverified, status=Status.DONE, held=False, detail=detail, elapsed=0))
 
     def _heard(self, server: str) -> None:
         if server in self._unsignalled:
@@ -175,10 +198,17 @@ class Halting:
         self._board.put(await contained(step, work))
 
     async def _hook(self, step: Step) -> None:
+        await self._act(step, functools.partial(self._run_hook, step.name))
+
+    async def _run_hook(self, name: str) -> Step:
         from killswitch.actions import hooks
 
-        inventory = self._context.inventory
-        await self._act(step, lambda: hooks.run(inventory.hooks[step.name], inventory, self._halt))
+        return await hooks.run(self._context.inventory.hooks[name], self._context.inventory, self._halt)
+
+    async def _cut_off(self, plan: ServerPlan) -> Step:
+        from killswitch.actions.fence import fence
+
+        return await fence(plan.server, self._context.inventory, self._halt)
 
     async def _cancel(self, name: str, traders: "asyncio.Future[list[str]]") -> Step:
         assert self._venues is not None

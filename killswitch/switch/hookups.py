@@ -17,7 +17,7 @@ def due(
     for name in (name for name in scope.hooks if inventory.hooks[name].undo):
         staying = _ran(inventory, name, lowering.remaining)
         going = _ran(inventory, name, lowering.released) + ([owed[name]] if name in owed else [])
-        if not going or any(halt.level > Level.ASSET for halt in staying):
+        if not going or is_needed(inventory, name, staying):
             continue
         halt = max(going, key=lambda halt: halt.level)
         if halt.level is Level.ASSET:
@@ -27,6 +27,11 @@ def due(
         if halt.level > Level.ASSET or halt.assets:
             found[name] = halt
     return found
+
+
+def is_needed(inventory: Inventory, name: str, halts: Sequence[Halt]) -> bool:
+    """Whether one of these halts wants the whole of the hook's effect to stay."""
+    return any(halt.level > Level.ASSET for halt in _ran(inventory, name, halts))
 
 
 async def undo(inventory: Inventory, name: str, halt: Halt, remaining: Sequence[Halt]) -> Step:

@@ -1,10 +1,12 @@
 """What the controller keeps for a resume: undo notes that a server's disk would not take, and
 the parts of an earlier resume that are still owed."""
 
+import asyncio
+import contextlib
 import os
-import threading
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from killswitch.journal import Journal
 from killswitch.model import Halt, Level
@@ -13,53 +15,56 @@ from killswitch.remote.targets import Target, owner
 
 _VERSION = 1
 _NOTES, _OWED = "undo notes", "unfinished resume"
+_DAMAGE = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class NoteKeeper:
-    """The unsaved notes of one run of one halt on one server."""
+    """Writes notes in batches. A whole fleet may send them at once, and a write each would lose most."""
 
-    def __init__(self, halt: Halt, server: str) -> None:
-        self._halt, self._server = halt, server
+    def __init__(self, ask_journal: Callable[[Callable[[Journal], object]], Awaitable[object]]) -> None:
+        self._ask_journal = ask_journal
+        self._waiting: dict[str, Any] = {}
+        self._writing = asyncio.Lock()
+
+    async def keep(self, server: str, halt: Halt, target: Target, facts: Sequence[Fact]) -> None:
+        """Store one try's `unsaved` events so far: nothing for the hold itself, `up`, or a fact."""
         # A retry of the same halt finds the daemon down, and must not overwrite what the first try saw.
-        self._run = os.urandom(4).hex()
-        self._facts: dict[Target, list[Fact]] = {}
-        self._lock = threading.Lock()
-
-    def add(self, target: Target, fact: Fact) -> None:
-        """Take in an `unsaved` event: nothing for the hold itself, `up`, or a fact."""
-        self._facts[target] = [*self._facts.get(target, []), fact]
-
-    def save(self, journal: Journal, target: Target) -> None:
-        """Write all that is known of a target by now, so the order of calls does not matter."""
-        with self._lock:
-            note = {
-                "version": _VERSION,
-                "server": self._server,
-                "halt_id": self._halt.id,
-                "owner": owner(self._halt.inventory),
-                "target": target.to_note(self._halt.level),
-                "facts": self._facts[target],
-            }
-            journal.put(_NOTES, f"{target.key}.{self._halt.id}.{self._run}", note)
+        self._waiting[f"{target.key}.{halt.id}.{os.urandom(8).hex()}"] = {
+            "version": _VERSION,
+            "server": server,
+            "halt_id": halt.id,
+            "owner": owner(halt.inventory),
+            "target": target.to_note(halt.level),
+            "facts": list(facts),
+        }
+        async with self._writing:
+            batch, self._waiting = self._waiting, {}
+            if batch:
+                await self._ask_journal(lambda journal: journal.update(_NOTES, batch))
 
 
 def notes(journal: Journal) -> dict[str, tuple[str, Note]]:
-    """Each kept note with its server, under its key in the journal."""
+    """Each kept note that can be read, with its server, under its key in the journal."""
     found = {}
     for key, stored in journal.items(_NOTES).items():
-        if described := Target.from_note(stored["target"]):
-            target, level = described
-            facts = [tuple(fact) for fact in stored["facts"] if fact]
-            rest = tuple(fact for fact in facts if fact != ("up",))
-            note = Note(target.key, stored["halt_id"], stored["owner"], target, level, ("up",) in facts, rest)
-            found[key] = stored["server"], note
+        with contextlib.suppress(*_DAMAGE):
+            if described := Target.from_note(stored["target"]):
+                found[key] = str(stored["server"]), _note(stored, *described)
     return found
+
+
+def _note(stored: Any, target: Target, level: Level) -> Note:
+    facts = [tuple(map(str, fact)) for fact in stored["facts"] if fact]
+    rest = tuple(fact for fact in facts if fact != ("up",))
+    return Note(
+        target.key, str(stored["halt_id"]), str(stored["owner"]), target, level, ("up",) in facts, rest
+    )
 
 
 def drop_notes(journal: Journal, undone: Collection[tuple[str, str]]) -> None:
     """Forget the notes whose undo was verified, each named by its server and file name."""
-    for key in [key for key, (server, note) in notes(journal).items() if (server, note.file_name) in undone]:
-        journal.delete(_NOTES, key)
+    keys = [key for key, (server, note) in notes(journal).items() if (server, note.file_name) in undone]
+    journal.update(_NOTES, dict.fromkeys(keys))
 
 
 @dataclass
@@ -73,13 +78,15 @@ class Owed:
 
     @classmethod
     def read(cls, journal: Journal) -> "Owed":
-        """What the journal has."""
-        stored = journal.items(_OWED).get("owed", {"servers": {}, "hooks": {}})
-        hooks = {
-            name: Halt(halt["id"], Level(halt["level"]), halt["inventory"], assets=tuple(halt["assets"]))
-            for name, halt in stored["hooks"].items()
-        }
-        return cls(stored["servers"], hooks)
+        """What the journal has, or nothing if that cannot be read."""
+        with contextlib.suppress(*_DAMAGE):
+            stored = journal.items(_OWED)["owed"]
+            hooks = {
+                name: Halt(halt["id"], Level(halt["level"]), halt["inventory"], assets=tuple(halt["assets"]))
+                for name, halt in stored["hooks"].items()
+            }
+            return cls({name: list(map(str, ids)) for name, ids in stored["servers"].items()}, hooks)
+        return cls()
 
     def write(self, journal: Journal) -> None:
         """Replace what the journal has."""

@@ -1,12 +1,12 @@
 """What a resume releases, and what must be applied first so that the rest stays halted. Pure."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from killswitch import plan
 from killswitch.assets import covers, normalise
 from killswitch.inventory import Inventory
-from killswitch.model import Halt, Level, UsageError
+from killswitch.model import Halt, Kind, Level
 from killswitch.switch import requests
 from killswitch.switch.rules import View
 
@@ -60,13 +60,11 @@ def lower(inventory: Inventory, view: View, wish: Wish) -> Lowering:
     return Lowering(tuple(released), tuple(kept), tuple(replacements.values()))
 
 
-def check_assets(active: Sequence[Halt], wish: Wish) -> None:
-    """An asset that no halt names would be released by doing nothing, and look resumed."""
-    halted = list(dict.fromkeys(asset for halt in active for asset in halt.assets))
-    for asset in wish.assets:
-        if not any(_releases(asset, one) for one in halted):
-            remedy = f"the halted ones are {', '.join(halted)}" if halted else "no asset halt is active"
-            raise UsageError(f"no halt names the asset {asset}; {remedy}")
+def unnamed_assets(halts: Sequence[Halt], wish: Wish) -> list[str]:
+    """The wished assets that would release nothing of these halts."""
+    return [
+        asset for asset in wish.assets if not any(_releases(asset, one) for h in halts for one in h.assets)
+    ]
 
 
 def _releases(wished: str, halted: str) -> bool:
@@ -90,16 +88,31 @@ def _left_of(halt: Halt, wish: Wish) -> tuple[Level, tuple[str, ...]]:
 def _replacements(
     inventory: Inventory, halt: Halt, lowered: Halt, wish: Wish, chosen: set[str]
 ) -> Iterator[Halt]:
-    scope = plan.scope_of(inventory, halt)
-    parts = [(lowered, halt.only)]
+    parts = [lowered]
     if wish.only:
-        inside = tuple(name for name in scope.names if name in chosen)
-        outside = tuple(name for name in scope.names if name not in chosen)
-        parts = [(lowered, inside), *([(halt, outside)] if outside else [])]
-    for source, only in parts:
-        if source.level:
-            named = set(only if wish.only else scope.servers)
-            servers = tuple(name for name in scope.servers if name in named)
-            why = f"what remains of {halt.id}" + (f": {halt.reason}" if halt.reason else "")
-            who = (wish.signed.actor, why, wish.signed.started_at)
-            yield Halt(requests.new_id(), source.level, inventory.name, servers, source.assets, only, *who)
+        # A server that this inventory lacks stays halted, for the inventories that have it.
+        scope = plan.scope_of(inventory, halt)
+        names = dict.fromkeys([*halt.servers, *scope.names])
+        servers = {*halt.servers, *scope.servers}
+        parts = [
+            _narrowed(lowered, [name for name in names if name in chosen], servers),
+            _narrowed(halt, [name for name in names if name not in chosen], servers),
+        ]
+    elif not halt.only:
+        parts = [replace(lowered, servers=tuple(inventory.servers))]
+    why = f"what remains of {halt.id}" + (f": {halt.reason}" if halt.reason else "")
+    who = (wish.signed.actor, why, wish.signed.started_at)
+    for part in (part for part in parts if part.level and _holds_anything(inventory, part)):
+        yield Halt(requests.new_id(), part.level, inventory.name, part.servers, part.assets, part.only, *who)
+
+
+def _narrowed(halt: Halt, names: Sequence[str], servers: Container[str]) -> Halt:
+    return replace(halt, servers=tuple(name for name in names if name in servers), only=tuple(names))
+
+
+def _holds_anything(inventory: Inventory, halt: Halt) -> bool:
+    """With its last server resumed, a halt of a venue, or of a registry above its level, is no halt."""
+    if halt.servers or not halt.only:
+        return bool(halt.servers)
+    steps = plan.actions(inventory, halt, plan.scope_of(inventory, halt))
+    return any(step.kind is not Kind.VENUE for step in steps)

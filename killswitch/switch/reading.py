@@ -14,7 +14,7 @@ from killswitch.remote.targets import Target
 from killswitch.switch import kept, rules
 from killswitch.switch.context import Context
 from killswitch.switch.verdicts import excuse
-from killswitch.text import printable
+from killswitch.text import fold, printable
 
 
 @dataclass
@@ -61,10 +61,10 @@ async def read_fleet(
     """
     inventory = context.inventory
     memory = await context.ask_journal(Memory.read, Memory())
-    ask = [halt.id for halt in memory.active]
+    asks = rules.ids_by_server(memory.active)
 
     async def survey(server: Server) -> Outcome:
-        site = context.site(server)
+        site, ask = context.site(server), asks.get(server.name, ())
         job = jobs.notes_job(site, ask) if settled else jobs.survey_job(site, targets(server), gated, ask)
         return await context.fleet.run(server, job)
 
@@ -86,14 +86,27 @@ async def read_fleet(
     return Reading(view, folders, outcomes, problems, memory.owed)
 
 
+def warn_of_others(context: Context, folders: Mapping[str, Folder]) -> None:
+    """Another inventory's halt keeps gates shut and daemons down, and only that inventory can release it."""
+    holders: dict[str, list[str]] = {}
+    for name, found in folders.items():
+        for halt in found.others:
+            holders.setdefault(f"{halt.level.title} of the inventory {halt.inventory or '?'}", []).append(
+                name
+            )
+    for what, names in holders.items():
+        article = "an" if what.startswith("a") else "a"
+        holds = "holds" if len(set(names)) == 1 else "hold"
+        context.warn(f"{', '.join(fold(names))} also {holds} {article} {what}")
+
+
 async def agree(context: Context, memory: Memory, folders: Mapping[str, Folder]) -> rules.View:
     """The view of the fleet, with the journal corrected where most servers say otherwise."""
     view = rules.view(context.inventory, memory.active, memory.released, folders)
 
     def correct(journal: Journal) -> None:
         journal.release(view.dropped)
-        for halt in view.adopted:
-            journal.add(halt)
+        journal.add(*view.adopted)
 
     if view.dropped or view.adopted:
         await context.ask_journal(correct, None)

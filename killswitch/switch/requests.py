@@ -36,6 +36,14 @@ def asset_names(given: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(part for part in parts if normalise(part)))
 
 
+def assets_to_release(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """A resume with no asset releases every halt, so an empty name must not pass for none."""
+    typed = names(given)
+    if not all(map(asset_names, typed)):
+        raise UsageError("the asset's name is empty; name one, as in BTC-USD")
+    return asset_names(typed)
+
+
 def signature(actor: str | None, reason: str) -> Halt:
     """Who, why and when, on a Halt that has no level yet."""
     return Halt(

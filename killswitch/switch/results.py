@@ -1,23 +1,23 @@
 """Makes the HaltResult of a run, logs it, and has people told."""
 
 import asyncio
-import functools
+import importlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from killswitch.inventory import Inventory
-from killswitch.journal import Journal
 from killswitch.model import Halt, HaltResult, Level
 from killswitch.plan import Plan
 from killswitch.switch.board import Board, summary
-from killswitch.switch.context import Context
+from killswitch.switch.context import Context, own_fault
 
 if TYPE_CHECKING:
-    from killswitch.switch.lowering import Wish
     from killswitch.switch.resuming import Resuming
 
 Announce = Callable[[Inventory, HaltResult], Awaitable[Sequence[str]]]
+
+_IMPORT_WAIT = 15.0
 
 
 def of_halt(halt: Halt, plan: Plan, board: Board, active: Level) -> HaltResult:
@@ -36,9 +36,10 @@ def of_halt(halt: Halt, plan: Plan, board: Board, active: Level) -> HaltResult:
     )
 
 
-def of_resume(inventory: Inventory, wish: "Wish", resuming: "Resuming", board: Board) -> HaltResult:
+def of_resume(inventory: Inventory, resuming: "Resuming", board: Board) -> HaltResult:
     """The result of a resume."""
-    result = _signed(wish.signed, inventory.name, resuming.level, resuming.active_level, board)
+    wish = resuming.agenda.wish
+    result = _signed(wish.signed, inventory.name, resuming.agenda.level, resuming.active_level, board)
     return replace(result, action="resume", assets=wish.assets, only=wish.only, released=resuming.ids)
 
 
@@ -53,7 +54,7 @@ async def log_the_start(context: Context, halt: Halt, signalled: asyncio.Event) 
     """The audit log loads structlog, so its first entry waits until the signals are out."""
     await signalled.wait()
     fields = {"level": int(halt.level), "assets": halt.assets, "actor": halt.actor, "reason": halt.reason}
-    await context.ask_journal(lambda journal: journal.audit("halt_started", halt_id=halt.id, **fields), None)
+    await _log(context, "halt_started", halt_id=halt.id, **fields)
 
 
 async def conclude(context: Context, result: HaltResult, announce: Announce | None = None) -> HaltResult:
@@ -61,12 +62,12 @@ async def conclude(context: Context, result: HaltResult, announce: Announce | No
     event = "refused" if result.refused else "dry_run" if result.dry_run else result.action
     result = replace(result, warnings=(*result.warnings, *warnings(context)))
     fields = {key: value for key, value in result.to_dict().items() if key not in ("inventory", "log_path")}
-    await context.ask_journal(lambda journal: journal.audit(event, **fields), None)
+    await _log(context, event, **fields)
     result = replace(result, log_path=context.journal.log_path)
     if event == result.action and (context.inventory.notify or announce):
-        for warning in await (announce or _notify)(context.inventory, result):
+        for warning in await _tell(announce or _notify, context.inventory, result):
             context.warn(warning)
-            await context.ask_journal(functools.partial(_log_notice, result.halt_id, warning), None)
+            await _log(context, "notice_failed", halt_id=result.halt_id, error=warning)
     return replace(result, warnings=tuple(dict.fromkeys([*result.warnings, *warnings(context)])))
 
 
@@ -75,8 +76,17 @@ def warnings(context: Context) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*context.warnings, *context.journal.take_warnings()]))
 
 
-def _log_notice(halt_id: str, warning: str, journal: Journal) -> None:
-    journal.audit("notice_failed", halt_id=halt_id, error=warning)
+async def _log(context: Context, event: str, /, **fields: object) -> None:
+    # On an overloaded controller the import alone can use up the journal's time, and the entry is lost.
+    await context.ask_journal(lambda _: importlib.import_module("structlog"), None, _IMPORT_WAIT)
+    await context.ask_journal(lambda journal: journal.audit(event, **fields), None)
+
+
+async def _tell(announce: Announce, inventory: Inventory, result: HaltResult) -> Sequence[str]:
+    try:
+        return await announce(inventory, result)
+    except Exception as error:
+        return [f"the notices may not have gone out: {own_fault(error)}"]
 
 
 async def _notify(inventory: Inventory, result: HaltResult) -> Sequence[str]:

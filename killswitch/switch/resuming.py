@@ -2,90 +2,75 @@
 
 import asyncio
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from killswitch import plan
 from killswitch.journal import Journal
 from killswitch.model import Halt, Kind, Level, Status, Step
-from killswitch.plan import ServerPlan
-from killswitch.remote import records
-from killswitch.remote.folder import Note
-from killswitch.remote.targets import Target, owner
-from killswitch.switch import hookups, kept, lowering, releasing, rules, tokens, undoing
+from killswitch.switch import hookups, kept, releasing, rules, tokens
+from killswitch.switch.agenda import Agenda
 from killswitch.switch.board import Board
 from killswitch.switch.context import Context, contained
-from killswitch.switch.lowering import Wish
-from killswitch.switch.reading import Reading
+from killswitch.switch.reading import read_fleet, warn_of_others
 from killswitch.switch.releasing import Release
-from killswitch.switch.stopping import Order
-from killswitch.text import fold
 
 _INTERRUPTED = "interrupted before it reported; resume again to finish"
+_STANDS = "the halt still stands"
+_OVERTAKEN = "a new halt arrived during the resume"
 
 
 class Resuming:
-    """One resume, planned from a reading of the fleet."""
+    """One resume, from its agenda to its last verdict."""
 
-    def __init__(self, context: Context, reading: Reading, wish: Wish, board: Board) -> None:
-        self._context, self._reading, self._wish, self._board = context, reading, wish, board
-        inventory = context.inventory
-        self._scope = plan.select(inventory, wish.only)
-        self._chosen = set(self._scope.servers)
-        self._lowering = lowering.lower(inventory, reading.view, wish)
-        self._remaining = [self._orders(halt) for halt in self._lowering.remaining if halt.inventory]
-        self._releases = [release for name in reading.folders if (release := self._release(name))]
-        self._hooks = hookups.due(inventory, self._lowering, reading.owed.hooks, self._scope)
-        self._registries = tokens.restorable(
-            context, self._lowering.remaining, self._scope, wish.restore_tokens
-        )
+    def __init__(self, context: Context, agenda: Agenda, board: Board) -> None:
+        self._context, self.agenda, self._board = context, agenda, board
+        self._chosen = set(agenda.scope.servers)
         self._verified: set[str] = set()
+        """The servers that have removed their records."""
         self._undone: set[tuple[str, str]] = set()
-        self._gone: set[str] = set()
-        self._replaced = False
-        if not self._releases:
-            lowering.check_assets(reading.view.active, wish)
-
-    @property
-    def level(self) -> Level:
-        """The highest record, which decides whether the PIN is due."""
-        stale = (halt for folder in self._reading.folders.values() for halt in folder.halts.values())
-        return rules.highest([*self._reading.view.active, *stale])
+        self._known = {halt.id for halt in (*agenda.reading.view.active, *agenda.lowering.replacements)}
+        self._newer: dict[str, Halt] = {}
+        """Halts that were made after the fleet was read."""
+        self._began = False
 
     @property
     def ids(self) -> tuple[str, ...]:
-        """Every id that it releases somewhere."""
-        everywhere = (halt_id for release in self._releases for halt_id in release.ids)
-        return tuple(sorted({*(halt.id for halt in self._lowering.released), *everywhere}))
+        """Every id that it has released somewhere, or before it runs, that it would."""
+        halts, releases = self.agenda.lowering.released, self.agenda.releases
+        if self._began:
+            halts, releases = self._gone(), [one for one in releases if one.server.name in self._verified]
+        return tuple(sorted({halt.id for halt in halts}.union(*(release.ids for release in releases))))
 
     @property
     def active_level(self) -> Level:
         """The level that stands now."""
-        standing = [halt for halt in self._reading.view.active if halt.id not in self._gone]
-        return rules.highest([*standing, *(self._lowering.replacements if self._replaced else ())])
+        if not self._began:
+            return self.agenda.reading.view.level
+        gone = {halt.id for halt in self._gone()}
+        standing = [halt for halt in self.agenda.reading.view.active if halt.id not in gone]
+        return rules.highest([*standing, *self.agenda.lowering.replacements, *self._newer.values()])
 
     def plan(self) -> None:
         """Put every step on the board, and those that already cannot succeed with their verdicts."""
-        for release in self._releases:
+        agenda, folders = self.agenda, self.agenda.reading.folders
+        for release in agenda.releases:
             if release.server.name in self._chosen:
                 self._board.expect([*release.steps(), *release.chores.faults])
-        for problem in self._reading.problems:
+        for problem in agenda.reading.problems:
             # A folder that was read has a record step of its own.
-            named = (
-                replace(problem, name="state folder") if problem.server in self._reading.folders else problem
-            )
-            self._report(named)
-        self._board.expect(
-            [*self._registries, *(Step(Kind.HOOK, name, None, Status.PLANNED) for name in self._hooks)]
+            self._report(replace(problem, name="state folder") if problem.server in folders else problem)
+        self._board.expect([*map(self._registry_step, agenda.registries), *map(_hook_step, agenda.hooks)])
+        warn_of_others(
+            self._context, {name: folders[name] for name in agenda.scope.servers if name in folders}
         )
-        known = self._context.inventory.servers
-        if lost := {name for halt in self._lowering.released for name in halt.servers if name not in known}:
-            self._context.warn(
-                f"not in the inventory now, so not resumed by that name: {', '.join(fold(lost))}"
-            )
+        for warning in agenda.warnings:
+            self._context.warn(warning)
 
     async def run(self) -> None:
         """Leave a verdict on the board for every step."""
+        await self._context.ask_journal(self._journal_the_intent, None)
+        self._began = True
         try:
             await self._context.unless_interrupted(self._run())
         finally:
@@ -93,105 +78,113 @@ class Resuming:
         await self._context.ask_journal(self._settle_journal, None)
 
     async def _run(self) -> None:
-        context = self._context
-        await context.ask_journal(self._journal_the_intent, None)
-        self._replaced = True
-        failures = await asyncio.gather(*(releasing.hold_the_rest(context, r) for r in self._releases))
-        await asyncio.gather(*(self._restore(step) for step in self._registries))
-        await asyncio.gather(*map(self._release_server, self._releases, failures))
-        self._gone = {halt.id for halt in self._lowering.released if self._is_gone(halt)}
-        await asyncio.gather(*map(self._undo_hook, self._hooks))
+        releases, hooks = self.agenda.releases, self.agenda.hooks
+        failures = await asyncio.gather(*(releasing.hold_the_rest(self._context, one) for one in releases))
+        await self._restore_tokens(
+            {one.server.name for one, bad in zip(releases, failures, strict=True) if not bad}
+        )
+        await asyncio.gather(*map(self._release_server, releases, failures))
+        if hooks or any(step.held or step.kind is Kind.REGISTRY for step in self._board.steps):
+            await self._look_for_newer_halts()
+        await asyncio.gather(*map(self._undo_hook, hooks))
 
-    async def _restore(self, step: Step) -> None:
-        known = {halt.id for halt in (*self._reading.view.active, *self._lowering.replacements)}
-        work = functools.partial(tokens.restore, self._context, step.name, [*self._reading.folders], known)
+    async def _look_for_newer_halts(self) -> None:
+        """A server guards its daemons against a late resume, but nothing so guards a hook or the level."""
+        for halt in (await read_fleet(self._context, list(self.agenda.reading.folders))).view.active:
+            if halt.id not in self._known:
+                self._newer[halt.id] = halt
+                self._context.warn(f"{_OVERTAKEN}, and stands: {halt.level.title} {halt.id}")
+
+    async def _restore_tokens(self, ready: Container[str]) -> None:
+        """`ready` has the servers that are about to be released."""
+        standing = [halt for halt in self.agenda.lowering.released if not self._falls(halt, ready)]
+        staying = tokens.revoked_by(self._context, standing)
+        await asyncio.gather(*(self._restore(name, name in staying) for name in self.agenda.registries))
+
+    async def _restore(self, name: str, stays: bool) -> None:
+        step, servers = self._registry_step(name), list(self.agenda.reading.folders)
+        if stays:
+            self._board.put(replace(step, status=Status.FAILED, detail=f"not restored: {_STANDS}"))
+            return
+        work = functools.partial(tokens.restore, self._context, name, servers, self._known)
         self._board.put(await contained(step, work))
 
     async def _release_server(self, release: Release, failures: Sequence[Step]) -> None:
-        name = release.server.name
         if failures:
             step = releasing.not_released(release, failures)
             for planned in release.steps():
                 self._report(replace(step, kind=planned.kind, name=planned.name))
-            return
-        board = Board(self._report)
-        undone = await releasing.release_server(self._context, release, self._wish.signed, board)
-        self._undone |= {(name, file) for file in undone}
-        if board.get(release.steps()[0]).status in (Status.DONE, Status.ALREADY):
-            self._verified.add(name)
+        else:
+            signed, board = self.agenda.wish.signed, Board(self._report)
+            await releasing.release_server(self._context, release, signed, board, self._undone)
 
     async def _undo_hook(self, name: str) -> None:
-        step, halt = Step(Kind.HOOK, name, None, Status.PLANNED), self._hooks[name]
-        if any(one.id == halt.id and one.id not in self._gone for one in self._lowering.released):
-            self._board.put(replace(step, status=Status.FAILED, detail="not undone: the halt still stands"))
-            return
-        ran = replace(halt, actor=self._wish.signed.actor, reason=self._wish.signed.reason)
-        work = functools.partial(hookups.undo, self._context.inventory, name, ran, self._lowering.remaining)
-        self._board.put(await contained(step, work))
+        inventory, signed = self._context.inventory, self.agenda.wish.signed
+        step, halt = _hook_step(name), self.agenda.hooks[name]
+        remaining = (*self.agenda.lowering.remaining, *self._newer.values())
+        if any(
+            one.id == halt.id and not self._falls(one, self._verified)
+            for one in self.agenda.lowering.released
+        ):
+            self._board.put(replace(step, status=Status.FAILED, detail=f"not undone: {_STANDS}"))
+        elif hookups.is_needed(inventory, name, remaining):
+            self._board.put(replace(step, status=Status.FAILED, detail=f"not undone: {_OVERTAKEN}"))
+        else:
+            ran = replace(halt, actor=signed.actor, reason=signed.reason)
+            self._board.put(
+                await contained(step, functools.partial(hookups.undo, inventory, name, ran, remaining))
+            )
 
     def _report(self, step: Step) -> None:
         """A server outside `--only` stays halted whatever happens there, so it cannot fail the resume."""
+        if step.kind is Kind.RECORD and step.status in (Status.DONE, Status.ALREADY):
+            self._verified.add(str(step.server))
         if step.server in self._chosen:
             self._board.put(replace(step, elapsed=0.0))
-        elif not step.ok and step.kind is Kind.RECORD:
+        elif not step.ok:
             self._context.warn(f"{step.server} keeps its earlier halt: {step.detail}")
 
-    def _orders(self, halt: Halt) -> tuple[Order, dict[str, ServerPlan]]:
-        # A confined halt goes only to servers that have its record, so the record is not rewritten.
-        plans = plan.make(self._context.inventory, halt).servers
-        return Order(halt, records.encode(halt)), {server.server.name: server for server in plans}
+    def _registry_step(self, name: str) -> Step:
+        return Step(Kind.REGISTRY, name, self._context.inventory.registries[name].server, Status.PLANNED)
 
-    def _release(self, name: str) -> Release | None:
-        context, reading, wish = self._context, self._reading, self._wish
-        folder = reading.folders[name]
-        ids = {halt.id for halt in self._lowering.released}
-        left = undoing.leftovers(context.inventory.name, folder, reading.view.released)
-        owed = set(reading.owed.servers.get(name, ()))
-        if name in self._chosen or ids:
-            ids |= {halt_id for halt_id in left | owed if wish.allows(halt_id)}
-        remaining = tuple((order, plans[name]) for order, plans in self._remaining if name in plans)
-        staying = replace(folder, notes={**folder.notes, **{n.file_name: n for n in self._holds(remaining)}})
-        chores = undoing.chores(context, name, staying, ids, wish.leave_down)
-        if name not in self._chosen:
-            chores = undoing.Chores((), ())
-        busy = self._lowering.released or chores.undos or chores.faults or ids & {*folder.halts, *owed}
-        return (
-            Release(context.inventory.servers[name], tuple(sorted(ids)), chores, remaining) if busy else None
-        )
+    def _gone(self) -> tuple[Halt, ...]:
+        return tuple(halt for halt in self.agenda.lowering.released if self._falls(halt, self._verified))
 
-    def _holds(self, remaining: Sequence[tuple[Order, ServerPlan]]) -> Iterator[Note]:
-        """The notes that the remaining halts are about to write. A gated daemon's is up to the server."""
-        for order, server in remaining:
-            daemons = [self._context.targets[d.name] for d in server.daemons if d.name not in server.gated]
-            for target in (*daemons, *map(Target.of, server.env_files)):
-                yield Note(target.key, order.halt.id, owner(order.halt.inventory), target)
-
-    def _is_gone(self, halt: Halt) -> bool:
-        """A halt that no server has released still stands."""
-        servers = [
-            self._context.inventory.servers[n] for n in plan.scope_of(self._context.inventory, halt).servers
-        ]
-        return any(server.name in self._verified for server in servers) or all(s.retired for s in servers)
+    def _falls(self, halt: Halt, releasers: Container[str]) -> bool:
+        """A halt that none of its servers has released still stands."""
+        inventory = self._context.inventory
+        servers = [inventory.servers[name] for name in plan.scope_of(inventory, halt).servers]
+        return any(server.name in releasers for server in servers) or all(one.retired for one in servers)
 
     def _journal_the_intent(self, journal: Journal) -> None:
-        for halt in self._lowering.replacements:
-            journal.add(halt)
-        if self._hooks:
-            kept.Owed(self._reading.owed.servers, {**self._reading.owed.hooks, **self._hooks}).write(journal)
+        owed = self.agenda.reading.owed
+        journal.add(*self.agenda.lowering.replacements)
+        if self.agenda.hooks:
+            kept.Owed(owed.servers, {**owed.hooks, **self.agenda.hooks}).write(journal)
 
     def _settle_journal(self, journal: Journal) -> None:
-        inventory, owed = self._context.inventory, self._reading.owed
-        journal.release(self._gone)
+        journal.release(halt.id for halt in self._gone())
         kept.drop_notes(journal, self._undone)
-        servers = {name: set(ids) for name, ids in owed.servers.items()}
-        for halt in (halt for halt in self._lowering.released if halt.id in self._gone):
+        kept.Owed(self._missed_servers(), self._missed_hooks()).write(journal)
+
+    def _missed_servers(self) -> dict[str, list[str]]:
+        inventory = self._context.inventory
+        owed = {name: set(ids) for name, ids in self.agenda.reading.owed.servers.items()}
+        for halt in self._gone():
             for name in plan.scope_of(inventory, halt).servers:
-                servers.setdefault(name, set()).add(halt.id)
-        for release in (release for release in self._releases if release.server.name in self._verified):
-            servers.get(release.server.name, set()).difference_update(release.ids)
-        missed = {name: sorted(ids) for name, ids in servers.items() if ids and name in inventory.servers}
+                owed.setdefault(name, set()).add(halt.id)
+        for release in self.agenda.releases:
+            if release.server.name in self._verified:
+                owed.get(release.server.name, set()).difference_update(release.ids)
+        return {name: sorted(ids) for name, ids in owed.items() if ids and name in inventory.servers}
+
+    def _missed_hooks(self) -> dict[str, Halt]:
         undone = {step.name for step in self._board.steps if step.kind is Kind.HOOK and step.ok}
-        hooks = {name: halt for name, halt in {**owed.hooks, **self._hooks}.items() if name not in undone}
-        kept.Owed(missed, {name: halt for name, halt in hooks.items() if name in inventory.hooks}).write(
-            journal
-        )
+        owed = {**self.agenda.reading.owed.hooks, **self.agenda.hooks}
+        return {
+            name: halt for name, halt in owed.items() if name in self._context.inventory.hooks.keys() - undone
+        }
+
+
+def _hook_step(name: str) -> Step:
+    return Step(Kind.HOOK, name, None, Status.PLANNED)

@@ -4,14 +4,14 @@ No clock or leader is needed: a halt is active until its id is released. One ser
 for the fleet, so the journal drops or adopts a halt only on the word of most of its servers.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from killswitch import plan
 from killswitch.inventory import Inventory
 from killswitch.model import Halt, Level
-from killswitch.remote.folder import Folder
+from killswitch.remote.folder import Folder, Note
 from killswitch.remote.targets import owner
 
 
@@ -28,6 +28,8 @@ class View:
     """Not in the journal, but held by most of their servers."""
     hearsay: Mapping[str, tuple[str, ...]]
     """The other active halts that the journal lacks, each with the servers that hold it."""
+    undoable: tuple[str, ...] = ()
+    """The inventory's registries and hooks."""
 
     @property
     def level(self) -> Level:
@@ -39,12 +41,23 @@ class View:
         holders = self.hearsay.get(halt.id)
         if holders is None or (halt.level <= Level.TRADING and halt.inventory):
             return halt
-        return replace(halt, servers=holders, only=holders)
+        # Nothing applies these again, and a resume must know that they may have been.
+        undoable = (name for name in self.undoable if not halt.only or name in halt.only)
+        return replace(halt, servers=holders, only=(*holders, *undoable))
 
 
 def highest(halts: Iterable[Halt]) -> Level:
     """The level of the highest of these halts."""
     return max((halt.level for halt in halts), default=Level.NONE)
+
+
+def ids_by_server(halts: Iterable[Halt]) -> dict[str, list[str]]:
+    """For each server, the halts on whose release it has a say."""
+    ids: dict[str, list[str]] = {}
+    for halt in halts:
+        for name in halt.servers:
+            ids.setdefault(name, []).append(halt.id)
+    return ids
 
 
 def view(
@@ -53,26 +66,47 @@ def view(
     """Combine the journal's active and released halts with the folders of the servers that answered."""
     ours = {halt.id: halt for halt in journaled}
     copies, holders = _reports(inventory, folders)
-    known = {**{halt_id: _likeliest(found) for halt_id, found in copies.items()}, **ours}
-    gone = set(released)
-    for halt in known.values():
-        servers = halt.servers if halt.id in ours else halt.servers or tuple(inventory.servers)
-        if _most(servers, {name for name, folder in folders.items() if halt.id in folder.released}):
-            gone.add(halt.id)
+    known = {halt_id: _spelt_out(inventory, _likeliest(found)) for halt_id, found in copies.items()} | ours
+    gone = {*released, *_released_by_most(known.values(), folders)}
     active = [
-        halt for halt in known.values() if halt.id not in gone and (halt.id in ours or holders[halt.id])
+        _following_renames(inventory, halt, holders.get(halt.id, []))
+        for halt in known.values()
+        if halt.id not in gone and (halt.id in ours or holders[halt.id])
     ]
     news = [halt for halt in active if halt.id not in ours]
-    adopted = [
-        h for h in news if h.inventory and _most(plan.scope_of(inventory, h).servers, set(holders[h.id]))
-    ]
+    adopted = {
+        h.id: h
+        for h in news
+        if h.inventory and _most(plan.scope_of(inventory, h).servers, set(holders[h.id]))
+    }
     return View(
         active=tuple(sorted(active, key=lambda halt: halt.id)),
         released=frozenset(gone),
         dropped=tuple(halt_id for halt_id in ours if halt_id in gone),
-        adopted=tuple(adopted),
-        hearsay={halt.id: tuple(holders[halt.id]) for halt in news if halt not in adopted},
+        adopted=tuple(adopted.values()),
+        hearsay={halt.id: tuple(holders[halt.id]) for halt in news if halt.id not in adopted},
+        undoable=(*inventory.registries, *inventory.hooks),
     )
+
+
+def _spelt_out(inventory: Inventory, halt: Halt) -> Halt:
+    """The record of a whole fleet's halt names no servers if they are many, or if it cannot be read."""
+    return halt if halt.servers or halt.only else replace(halt, servers=tuple(inventory.servers))
+
+
+def _released_by_most(halts: Iterable[Halt], folders: Mapping[str, Folder]) -> set[str]:
+    releasers = defaultdict(set)
+    for name, folder in folders.items():
+        for halt_id in folder.released:
+            releasers[halt_id].add(name)
+    return {halt.id for halt in halts if _most(halt.servers, releasers[halt.id])}
+
+
+def _following_renames(inventory: Inventory, halt: Halt, holders: Sequence[str]) -> Halt:
+    """`--only` goes by name. Once a server's name is gone, the halt's record shows which it was."""
+    if not halt.only or all(name in inventory.servers for name in halt.servers):
+        return halt
+    return replace(halt, servers=tuple(dict.fromkeys([*halt.servers, *holders])))
 
 
 def _reports(
@@ -84,15 +118,18 @@ def _reports(
     mine = owner(inventory.name)
     for name, folder in folders.items():
         # A hold whose record could not be written is a halt all the same.
-        unrecorded = {
-            note.halt_id: Halt(note.halt_id, note.level or Level.ASSET, "", reason="it has no record")
-            for note in folder.notes.values()
-            if note.owner == mine
-        }
+        unrecorded = {note.halt_id: _unrecorded(note) for note in folder.notes.values() if note.owner == mine}
         for halt in {**unrecorded, **folder.halts}.values():
             copies.setdefault(halt.id, []).append(halt)
             holders.setdefault(halt.id, []).extend([] if halt.id in folder.released else [name])
     return copies, holders
+
+
+def _unrecorded(note: Note) -> Halt:
+    level = note.level or Level.ASSET
+    return Halt(
+        note.halt_id, level, "", assets=("*",) if level is Level.ASSET else (), reason="it has no record"
+    )
 
 
 def _likeliest(copies: Sequence[Halt]) -> Halt:
@@ -103,5 +140,5 @@ def _likeliest(copies: Sequence[Halt]) -> Halt:
     return readable[Counter(id(halt) for halt in copies if halt.inventory).most_common(1)[0][0]]
 
 
-def _most(servers: Sequence[str], agreeing: Collection[str]) -> bool:
+def _most(servers: Collection[str], agreeing: Collection[str]) -> bool:
     return 2 * sum(name in agreeing for name in set(servers)) > len(set(servers))

@@ -1,8 +1,9 @@
 """What is halted, and whether it really is."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from killswitch import plan
 from killswitch.inventory import Server
@@ -11,11 +12,14 @@ from killswitch.plan import RECORD, ServerPlan
 from killswitch.remote import Outcome, jobs
 from killswitch.remote.folder import Folder
 from killswitch.remote.targets import Target, owner
-from killswitch.switch import tokens, undoing
+from killswitch.switch import hookups, rules, tokens, undoing
 from killswitch.switch.context import Context
-from killswitch.switch.reading import Reading, read_fleet
+from killswitch.switch.reading import Reading, read_fleet, warn_of_others
 from killswitch.switch.verdicts import excuse
 from killswitch.text import printable
+
+if TYPE_CHECKING:
+    from killswitch.actions.registries import Census
 
 Wanted = Sequence[tuple[Halt, ServerPlan]]
 
@@ -24,55 +28,50 @@ async def status(context: Context, only: Sequence[str]) -> FleetStatus:
     """Ask the servers and the registries."""
     inventory = context.inventory
     scope = plan.select(inventory, only)
-    env_files = plan.by_server(inventory.env_files)
-
-    def targets(server: Server) -> list[Target]:
-        return [*context.site(server).daemons, *map(Target.of, env_files.get(server.name, []))]
-
-    gated = [name for name, daemon in inventory.daemons.items() if daemon.gated]
+    gated = {name for name, daemon in inventory.daemons.items() if daemon.gated}
     reading, counted = await asyncio.gather(
-        read_fleet(context, scope.servers, targets, gated), tokens.census(context, scope.registries)
+        read_fleet(context, scope.servers, lambda server: undoing.declared(context, server.name), gated),
+        tokens.census(context, scope.registries),
     )
     chosen = set(scope.names)
-    halts = [
-        h for h in reading.view.active if not (only and chosen.isdisjoint(plan.scope_of(inventory, h).names))
-    ]
-    wanted = _wanted(context, [reading.view.confined(halt) if not halt.inventory else halt for halt in halts])
-    servers = [inventory.servers[name] for name in scope.servers]
-    reports = await asyncio.gather(
-        *(_look(context, reading, s, targets(s), wanted.get(s.name, [])) for s in servers)
-    )
-    revoked = tokens.revoked_by(context, halts)
-    tokens.warn_if_revoked(
-        context, {name: n for name, n in counted.items() if name not in revoked}, Level.NONE
-    )
-    problems = [*_silent(context, reading, wanted), *(step for _, steps in reports for step in steps)]
-    for name, found in counted.items():
-        if name in revoked and (found is None or found.live):
-            state, why = (Status.FAILED, "tokens are live") if found else (Status.UNKNOWN, "cannot be read")
-            problems.append(Step(Kind.REGISTRY, name, inventory.registries[name].server, state, detail=why))
+    halts = [h for h in reading.view.active if not only or chosen & {*plan.scope_of(inventory, h).names}]
+    wanted = _wanted(context, [halt if halt.inventory else reading.view.confined(halt) for halt in halts])
+    reports = await asyncio.gather(*(_look(context, reading, s, wanted.get(s, [])) for s in scope.servers))
+    warn_of_others(context, reading.folders)
+    lacks = (step for _, steps in reports for step in steps)
     return FleetStatus(
         inventory.name,
-        max((halt.level for halt in halts), default=Level.NONE),
-        tuple(dict.fromkeys(asset for halt in halts for asset in halt.assets)),
-        tuple(halts),
-        tuple(daemon for daemons, _ in reports for daemon in daemons),
-        tuple(problems),
-        tuple(_unfinished(context, reading, scope)),
+        rules.highest(halts),
+        assets=tuple(dict.fromkeys(asset for halt in halts for asset in halt.assets)),
+        halts=tuple(halts),
+        daemons=tuple(daemon for daemons, _ in reports for daemon in daemons),
+        problems=(*_silent(context, reading, wanted), *lacks, *_live_tokens(context, halts, counted)),
+        unfinished=tuple(_unfinished(context, reading, scope, wanted)),
     )
 
 
-def _wanted(context: Context, halts: Sequence[Halt]) -> dict[str, list[tuple[Halt, ServerPlan]]]:
+def _wanted(context: Context, halts: Sequence[Halt]) -> Mapping[str, Wanted]:
     wanted: dict[str, list[tuple[Halt, ServerPlan]]] = {}
     for halt in halts:
-        for server in plan.make(context.inventory, halt).servers:
+        for server in context.layout.servers(halt):
             wanted.setdefault(server.server.name, []).append((halt, server))
     return wanted
 
 
-def _silent(
-    context: Context, reading: Reading, wanted: dict[str, list[tuple[Halt, ServerPlan]]]
+def _live_tokens(
+    context: Context, halts: Sequence[Halt], counted: "dict[str, Census | None]"
 ) -> Iterator[Step]:
+    """A problem for each halted registry that is not revoked, and a warning for the reverse."""
+    revoked = tokens.revoked_by(context, halts)
+    free = {name: found for name, found in counted.items() if name not in revoked}
+    context.warnings += tokens.still_revoked(context, free, Level.NONE)
+    for name, found in counted.items():
+        if name in revoked and (found is None or found.live):
+            state, why = (Status.FAILED, "tokens are live") if found else (Status.UNKNOWN, "cannot be read")
+            yield Step(Kind.REGISTRY, name, context.inventory.registries[name].server, state, detail=why)
+
+
+def _silent(context: Context, reading: Reading, wanted: Mapping[str, Wanted]) -> Iterator[Step]:
     """A server that cannot be read is a problem when a halt covers it, or when none can be read."""
     for step in reading.problems:
         if step.server in wanted or step.server in reading.folders or not reading.folders:
@@ -82,31 +81,31 @@ def _silent(
 
 
 async def _look(
-    context: Context, reading: Reading, server: Server, targets: Sequence[Target], wanted: Wanted
+    context: Context, reading: Reading, name: str, wanted: Wanted
 ) -> tuple[list[DaemonStatus], list[Step]]:
-    folder = reading.folders.get(server.name)
+    """One server's daemons, and the locks and records that it lacks."""
+    server, folder, targets = (
+        context.inventory.servers[name],
+        reading.folders.get(name),
+        undoing.declared(context, name),
+    )
     seen = _states(server, targets, reading.outcomes[server.name])
     if folder and (removed := _held_but_removed(context, folder, targets, wanted)):
         job = jobs.survey_job(context.site(server), removed, (), ())
         outcome = await context.fleet.run(server, job)
         seen += [(target, replace(found, halted=True)) for target, found in _states(server, removed, outcome)]
     daemons = [_judge(server, found, wanted, folder) for target, found in seen if target.kind is Kind.DAEMON]
-    if folder is None:
-        return daemons, []
-    for halt in folder.others:
-        context.warn(
-            f"{server.name} also holds a {halt.level.title} of the inventory {halt.inventory or '?'}"
-        )
+    files = [found for target, found in seen if target.kind is Kind.ENV_FILE]
+    return daemons, [excuse(step, server) for step in _lacks(name, folder, files, wanted)] if folder else []
+
+
+def _lacks(server: str, folder: Folder, files: Sequence[DaemonStatus], wanted: Wanted) -> Iterator[Step]:
     locked = {file.path for _, one in wanted for file in one.env_files}
-    steps = [
-        Step(Kind.ENV_FILE, found.name, server.name, Status.FAILED, detail=found.detail or "is not locked")
-        for target, found in seen
-        if target.kind is Kind.ENV_FILE and found.name in locked and found.state is not State.STOPPED
-    ]
+    for file in (file for file in files if file.name in locked and file.state is not State.STOPPED):
+        yield Step(Kind.ENV_FILE, file.name, server, Status.FAILED, detail=file.detail or "is not locked")
     if lacking := [halt.id for halt, _ in wanted if not _is_covered(halt, folder)]:
         detail = f"has no record of {', '.join(lacking)}, so its gates are open; halt again"
-        steps.append(Step(Kind.RECORD, RECORD, server.name, Status.FAILED, detail=detail))
-    return daemons, [excuse(step, server) for step in steps]
+        yield Step(Kind.RECORD, RECORD, server, Status.FAILED, detail=detail)
 
 
 def _is_covered(halt: Halt, folder: Folder) -> bool:
@@ -121,9 +120,15 @@ def _held_but_removed(
     context: Context, folder: Folder, targets: Sequence[Target], wanted: Wanted
 ) -> list[Target]:
     """Daemons that an active halt holds, but that the inventory no longer has."""
-    ids, keys, mine = {halt.id for halt, _ in wanted}, {t.key for t in targets}, owner(context.inventory.name)
-    held = (note.target for note in folder.notes.values() if note.halt_id in ids and note.owner == mine)
-    return list({t.key: t for t in held if t and t.kind is Kind.DAEMON and t.key not in keys}.values())
+    halts, mine = [halt for halt, _ in wanted], owner(context.inventory.name)
+    ids, keys, names = {h.id for h in halts}, {t.key for t in targets}, {t.name for t in targets}
+    held = (
+        target
+        for note in folder.notes.values()
+        if (target := note.target) and note.owner == mine and target.kind is Kind.DAEMON
+        if note.halt_id in ids or (target.name not in names and undoing.is_covered(target, halts))
+    )
+    return list({target.key: target for target in held if target.key not in keys}.values())
 
 
 def _states(server: Server, targets: Sequence[Target], outcome: Outcome) -> list[tuple[Target, DaemonStatus]]:
@@ -150,21 +155,25 @@ def _judge(server: Server, seen: DaemonStatus, wanted: Wanted, folder: Folder | 
     )
 
 
-def _unfinished(context: Context, reading: Reading, scope: plan.Scope) -> Iterator[Step]:
+def _unfinished(
+    context: Context, reading: Reading, scope: plan.Scope, wanted: Mapping[str, Wanted]
+) -> Iterator[Step]:
+    inventory = context.inventory
     for name in scope.servers:
-        folder, steps = reading.folders.get(name), []
-        record = Step(Kind.RECORD, RECORD, name, Status.FAILED, detail="a resume missed this server")
-        if folder:
-            left = undoing.leftovers(context.inventory.name, folder, reading.view.released)
-            chores = undoing.chores(context, name, folder, left, ())
-            steps += [record] if left & set(folder.halts) else []
-            steps += [
-                replace(s, status=Status.FAILED, detail="not yet undone")
-                for s in undoing.steps(name, chores.undos)
-            ]
-            steps += chores.faults
-        elif name in reading.owed.servers:
-            steps.append(record)
-        yield from (excuse(step, context.inventory.servers[name]) for step in steps)
-    for name in (name for name in scope.hooks if name in reading.owed.hooks):
-        yield Step(Kind.HOOK, name, None, Status.FAILED, detail="not yet undone")
+        steps = _left_on(context, reading, name, [halt for halt, _ in wanted.get(name, ())])
+        yield from (excuse(step, inventory.servers[name]) for step in steps)
+    for name in scope.hooks:
+        if name in reading.owed.hooks and not hookups.is_needed(inventory, name, reading.view.active):
+            yield Step(Kind.HOOK, name, None, Status.FAILED, detail="not yet undone")
+
+
+def _left_on(context: Context, reading: Reading, name: str, standing: Sequence[Halt]) -> list[Step]:
+    missed = Step(Kind.RECORD, RECORD, name, Status.FAILED, detail="a resume missed this server")
+    if (folder := reading.folders.get(name)) is None:
+        return [missed] if name in reading.owed.servers else []
+    left = undoing.leftovers(context.inventory.name, folder, reading.view.released)
+    chores = undoing.chores(context, name, folder, left, standing)
+    undos = (
+        replace(s, status=Status.FAILED, detail="not yet undone") for s in undoing.steps(name, chores.undos)
+    )
+    return [*([missed] if left.intersection(folder.halts) else []), *undos, *chores.faults]

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from killswitch.model import Halt, Kind, Status
 from killswitch.plan import ServerPlan
 from killswitch.remote import Event, Outcome, folder, jobs
-from killswitch.remote.folder import Folder
+from killswitch.remote.folder import Fact, Folder
 from killswitch.remote.targets import Target
 from killswitch.switch.board import Board
 from killswitch.switch.context import Context, own_fault
-from killswitch.switch.kept import NoteKeeper
 from killswitch.switch.verdicts import Verdicts
 
 
@@ -31,8 +30,8 @@ class Stopped:
 
     folder: Folder | None
     """Its records, if it got as far as listing them."""
-    at_large: bool
-    """Some daemon there is running, or may be."""
+    at_large: frozenset[str]
+    """The daemons that are running there, or may be."""
     released: bool
     """It has released this halt, and did nothing."""
 
@@ -51,12 +50,14 @@ async def stop_server(
         outcome = Outcome(error=own_fault(error))
     listener.verdicts.close(Status.UNKNOWN, outcome.error)
     await asyncio.gather(*listener.saving)
-    unknown = any(
-        step.kind is Kind.DAEMON and board.get(step).status is Status.UNKNOWN
-        for step in listener.verdicts.steps.values()
+    at_large = frozenset(
+        step.name
+        for number, step in listener.verdicts.steps.items()
+        if step.kind is Kind.DAEMON
+        and (number in listener.verdicts.running or board.get(step).status is Status.UNKNOWN)
     )
     seen = None if outcome.error else folder.read(outcome.events, context.inventory.name)
-    return Stopped(seen, unknown or bool(listener.verdicts.running), listener.released)
+    return Stopped(seen, at_large, listener.released)
 
 
 class _Listener:
@@ -71,7 +72,7 @@ class _Listener:
     ) -> None:
         self._context, self._halt, self._plan, self._on_signalled = context, halt, plan, on_signalled
         self._targets = {str(n): target for n, target in enumerate(targets)}
-        self._keeper = NoteKeeper(halt, plan.server.name)
+        self._unsaved: dict[str, tuple[Fact, ...]] = {}
         self.verdicts = Verdicts(plan.server, list(plan.steps()), board)
         self.saving: list[asyncio.Future[None]] = []
         self.released = False
@@ -86,8 +87,8 @@ class _Listener:
             detail = f"left running: its gate refuses {', '.join(self._halt.assets)}"
             self.verdicts.give(first, Status.DONE, detail, held=True, spared=True)
         elif event.name == "unsaved" and target:
-            self._keeper.add(target, event.fields[1:])
-            saving = self._context.ask_journal(lambda journal: self._keeper.save(journal, target), None)
+            facts = self._unsaved[first] = (*self._unsaved.get(first, ()), event.fields[1:])
+            saving = self._context.keeper.keep(self._plan.server.name, self._halt, target, facts)
             self.saving.append(asyncio.ensure_future(saving))
         elif event.name == "lost":
             self._context.warn(f"protected {first} on {self._plan.server.name} went down during the halt")

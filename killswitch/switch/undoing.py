@@ -1,9 +1,10 @@
 """What a server's notes ask a resume to undo. Pure."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from killswitch.model import Kind, Status, Step
+from killswitch import plan
+from killswitch.model import Halt, Kind, Level, Status, Step
 from killswitch.remote.folder import Folder, Note
 from killswitch.remote.jobs import Undo
 from killswitch.remote.targets import Target, owner
@@ -18,38 +19,54 @@ class Chores:
     undos: tuple[Undo, ...]
     faults: tuple[Step, ...]
     """Notes that cannot be acted on."""
+    waiting: tuple[str, ...] = ()
+    """Targets that the inventory no longer has, and that a remaining halt would hold if it did."""
+
+
+def traces(inventory_name: str, folder: Folder) -> set[str]:
+    """The ids of the halts that have a record or a note here."""
+    return {*folder.halts, *(note.halt_id for note in _ours(inventory_name, folder))}
 
 
 def leftovers(inventory_name: str, folder: Folder, released: Collection[str]) -> set[str]:
-    """The ids of released halts that have left a record or a note here."""
-    ids = {*folder.halts, *(note.halt_id for note in _ours(inventory_name, folder))}
-    return {halt_id for halt_id in ids if halt_id in released or halt_id in folder.released}
+    """The traces of halts that are released."""
+    return {one for one in traces(inventory_name, folder) if one in released or one in folder.released}
 
 
 def chores(
-    context: Context, server: str, folder: Folder, ids: Collection[str], leave_down: Collection[str]
+    context: Context,
+    server: str,
+    folder: Folder,
+    ids: Collection[str],
+    standing: Sequence[Halt],
+    leave_down: Collection[str] = (),
 ) -> Chores:
-    """The targets whose last hold goes once `ids` are released."""
-    inventory = context.inventory
-    known = {target.key: target for target in _declared(context, server)}
-    holding = [note for note in folder.notes.values() if note.halt_id not in {*ids, *folder.released}]
-    held_keys = {note.key for note in holding}
-    # Under a changed pattern or unit, one daemon has two keys. Its name still ties them together.
-    held_names = {note.target.name for note in holding if note.target and note.owner == owner(inventory.name)}
-    undos, faults = [], []
-    for key in dict.fromkeys(note.key for note in _ours(inventory.name, folder) if note.halt_id in ids):
-        notes = sorted(
-            (note for note in folder.notes.values() if note.key == key), key=lambda note: note.halt_id
-        )
-        trusted = [note for note in notes if note.trusted]
-        target = known.get(key) or next((note.target for note in reversed(trusted) if note.target), None)
-        if key in held_keys or (target and target.name in held_names):
+    """The targets whose last hold goes once `ids` are released, with the `standing` halts left there."""
+    known = {target.key: target for target in declared(context, server)}
+    names = {target.name for target in known.values()}
+    undos, faults, waiting = [], [], []
+    for target, notes in _freed(context.inventory.name, folder, ids, known):
+        if target and target.name not in names and is_covered(target, standing):
+            waiting.append(target.name)
             continue
-        unusable = [note for note in notes if not (note.trusted and target)]
-        faults += [_fault(context, server, note, target) for note in unusable]
-        if target and trusted:
+        faults += [_fault(context, server, note, target) for note in notes if not (note.trusted and target)]
+        if target and (trusted := [note for note in notes if note.trusted]):
             undos.append(_undo(target, trusted, leave_down))
-    return Chores(tuple(_told_apart(undos)), tuple(faults))
+    undos.sort(key=lambda undo: undo.target.key not in known)
+    return Chores(tuple(_told_apart(undos)), tuple(faults), tuple(waiting))
+
+
+def declared(context: Context, server: str) -> list[Target]:
+    """The daemons and env files that the inventory puts on a server."""
+    env_files = map(Target.of, context.layout.env_files.get(server, ()))
+    return [*context.site(context.inventory.servers[server]).daemons, *env_files]
+
+
+def is_covered(target: Target, halts: Sequence[Halt]) -> bool:
+    """Whether one of these halts may want it down, going by its note alone, which names no assets."""
+    if target.kind is Kind.ENV_FILE:
+        return any(halt.level is Level.ALL for halt in halts)
+    return any(plan.reaches(halt.level, target.role) for halt in halts)
 
 
 def steps(server: str, undos: Sequence[Undo]) -> Iterator[Step]:
@@ -66,10 +83,22 @@ def _ours(inventory_name: str, folder: Folder) -> list[Note]:
     return [note for note in folder.notes.values() if note.owner == mine]
 
 
-def _declared(context: Context, server: str) -> list[Target]:
-    """The inventory's word comes before a note's: someone may have added the missing `start`."""
-    env_files = (Target.of(file) for file in context.inventory.env_files if server in file.servers)
-    return [*context.site(context.inventory.servers[server]).daemons, *env_files]
+def _freed(
+    inventory_name: str, folder: Folder, ids: Collection[str], known: Mapping[str, Target]
+) -> Iterator[tuple[Target | None, list[Note]]]:
+    """Each target on which `ids` have the last hold, with all its notes, oldest first."""
+    by_key: dict[str, list[Note]] = {}
+    for note in sorted(folder.notes.values(), key=lambda note: note.halt_id):
+        by_key.setdefault(note.key, []).append(note)
+    ours, gone = _ours(inventory_name, folder), {*ids, *folder.released}
+    # Under a changed pattern or unit, one daemon has two keys. Its name still ties them together.
+    held_names = {note.target.name for note in ours if note.target and note.halt_id not in gone}
+    for key in dict.fromkeys(note.key for note in ours if note.halt_id in ids):
+        notes = by_key[key]
+        # The inventory's word comes before a note's: someone may have added the missing `start`.
+        target = known.get(key) or next((n.target for n in reversed(notes) if n.trusted and n.target), None)
+        if all(note.halt_id in gone for note in notes) and not (target and target.name in held_names):
+            yield target, notes
 
 
 def _undo(target: Target, notes: Sequence[Note], leave_down: Collection[str]) -> Undo:
@@ -85,16 +114,16 @@ def _undo(target: Target, notes: Sequence[Note], leave_down: Collection[str]) ->
 
 
 def _told_apart(undos: Sequence[Undo]) -> Iterator[Undo]:
-    """Two targets with one name each keep a step of their own."""
-    seen = set()
+    """Two targets with one name each keep a step of their own, but share a start command's one run."""
+    names, starts = set(), set()
     for undo in undos:
         target = undo.target
-        yield (
-            replace(undo, target=replace(target, name=f"{target.name} ({target.key})"))
-            if target.name in seen
-            else undo
-        )
-        seen.add(target.name)
+        start = (target.name, target.fields.get("start") or target.key)
+        renamed = replace(target, name=f"{target.name} ({target.key})") if target.name in names else target
+        yield replace(undo, target=renamed, running=undo.running and start not in starts)
+        names.add(target.name)
+        if undo.running:
+            starts.add(start)
 
 
 def _fault(context: Context, server: str, note: Note, target: Target | None) -> Step:

@@ -57,3 +57,9 @@ def test_a_daemon_that_may_trade_the_asset_overlaps_it(halted, traded, expected)
 
 def test_a_pattern_full_of_stars_ends():
     assert not covers("*a" * 200 + "b", "a" * 400)
+
+
+def test_a_pattern_of_pairs_meets_a_pattern_of_contracts_on_them():
+    assert covers("*-USD", "BTC/USD:BTC")
+    assert (overlap("*-USD", "*/USD:BTC"), overlap("*/USD:BTC", "*-USD")) == (True, True)
+    assert (overlap("*-EUR", "*/USD:BTC"), overlap("*:USDT", "*:USDC")) == (False, False)

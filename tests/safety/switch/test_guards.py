@@ -1,8 +1,12 @@
 """The PIN and the phrase: a wrong one changes nothing, and the right one is the control."""
 
+import hashlib
+from dataclasses import replace
+
 import pytest
 
-from killswitch import UsageError
+from killswitch import Level, UsageError
+from killswitch.switch import guards
 from killswitch.switch.pin import hash_pin, verify_pin
 from tests.fleet import PHRASE
 from tests.safety.rig import FULL_STOP, PIN, STATE, succeeded, switch_for
@@ -88,3 +92,21 @@ def test_a_dry_run_needs_no_pin_and_no_connection(fleet, bot):
         ["dry_run"],
         0,
     )
+
+
+@pytest.mark.parametrize(
+    ("level", "pin", "phrase", "without_pin", "refusal"),
+    [
+        (2, None, None, False, None),
+        (3, None, None, False, guards.WRONG_PIN),
+        (3, None, None, True, None),
+        (3, PIN, None, False, None),
+        (4, None, "SHUTDOWN PROD", True, guards.WRONG_PIN),
+        (4, PIN, "SHUTDOWN PROD ", False, guards.WRONG_PHRASE),
+        (4, PIN, "SHUTDOWN PROD", False, None),
+    ],
+)
+async def test_each_level_has_exactly_its_guard(prod, level, pin, phrase, without_pin, refusal):
+    cheap = hashlib.scrypt(PIN.encode(), salt=b"\1", n=4, r=1, p=1, dklen=32)
+    guarded = replace(prod, pin_hash=f"scrypt$2$1$1$01${cheap.hex()}")
+    assert await guards.check_halt(guarded, Level(level), pin, phrase, without_pin=without_pin) == refusal

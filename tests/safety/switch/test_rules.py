@@ -9,7 +9,8 @@ from killswitch import plan
 from killswitch.assets import covers
 from killswitch.inventory import Inventory, Server
 from killswitch.model import Halt, Level
-from killswitch.remote.folder import Folder
+from killswitch.remote.folder import Folder, Note
+from killswitch.remote.targets import owner
 from killswitch.switch import lowering, rules
 from killswitch.switch.lowering import Wish
 
@@ -99,3 +100,73 @@ def test_a_resume_lowers_exactly_what_was_asked_and_nothing_else(active, to, ass
 def test_a_resume_releases_only_the_ids_that_it_saw(active, ids):
     found = lowering.lower(INVENTORY, rules.view(INVENTORY, active, (), {}), Wish(SIGNED, ids=frozenset(ids)))
     assert ({halt.id for halt in found.released}, found.replacements) == (set(ids), ())
+
+
+def remaining(inventory, halt, **wish):
+    return lowering.lower(inventory, rules.view(inventory, [halt], (), {}), Wish(SIGNED, **wish)).remaining
+
+
+def test_a_halt_ends_with_its_last_server_unless_it_still_holds_a_token_or_a_hook(prod):
+    trading = Halt("h", Level.TRADING, "prod", tuple(prod.servers), reason="why")
+    (rest,) = remaining(prod, trading, only=("all",))
+    assert (rest.servers, rest.reason) == ((), "what remains of h: why")
+    assert remaining(prod, trading, only=("all", "pause", "page")) == ()
+    (rest,) = remaining(prod, replace(trading, level=Level.ALL), only=("all", *prod.hooks))
+    assert rest.only == ("keys", "main")
+
+
+def test_a_server_that_this_inventory_lacks_stays_in_what_remains_and_a_new_one_joins_it():
+    halt = Halt("h", Level.AGENTS, "prod", ("a", "z"))
+    assert remaining(INVENTORY, halt, only=("a",))[0].servers == ("z", "b", "c", "d")
+    assert remaining(INVENTORY, halt, to=Level.TRADING)[0].servers == SERVERS
+    assert remaining(INVENTORY, replace(halt, only=("a", "z")), to=Level.TRADING)[0].servers == ("a", "z")
+
+
+def test_a_halt_that_a_resume_does_not_touch_keeps_its_id():
+    halt = Halt("h", Level.TRADING, "prod", ("a",), only=("a",))
+    for wish in ({"to": Level.TRADING}, {"assets": ("BTC",)}, {"only": ("b",)}):
+        assert remaining(INVENTORY, halt, **wish) == (halt,)
+
+
+def test_a_pattern_releases_the_names_under_it_and_only_itself_among_patterns():
+    halt = Halt("h", Level.ASSET, "prod", SERVERS, ("BTC-USD", "BTC-*", "B*", "ETH/USDT:USDT"))
+    wish = {"assets": ("b*", "ETH-USDT")}
+    assert remaining(INVENTORY, halt, **wish)[0].assets == ("BTC-*", "ETH/USDT:USDT")
+    assert lowering.unnamed_assets([halt], Wish(SIGNED, **wish)) == ["ETH-USDT"]
+
+
+def test_a_confined_halt_still_accounts_for_the_tokens_and_hooks_that_it_covered(prod):
+    for only, reach in [((), ("a", "keys", *prod.hooks)), (("all", "keys", "main"), ("a", "keys"))]:
+        halt = Halt("h", Level.ALL, "prod", tuple(prod.servers), only=only)
+        view = rules.view(prod, [], (), {"a": Folder(halts={"h": halt})})
+        assert plan.scope_of(prod, view.confined(halt)).names == reach
+
+
+def test_a_hold_with_no_record_is_a_halt_that_only_a_full_resume_releases():
+    notes = [
+        Note("k", "h1", owner("prod")),
+        Note("k", "h2", owner("prod"), level=Level.AGENTS),
+        Note("k", "x", ""),
+    ]
+    view = rules.view(
+        INVENTORY, [], (), {name: Folder(notes={n.file_name: n for n in notes}) for name in "abc"}
+    )
+    assert ([(one.level, one.assets) for one in view.active], view.adopted) == ([(1, ("*",)), (3, ())], ())
+    assert view.confined(view.active[0]).servers == ("a", "b", "c")
+    assert lowering.lower(INVENTORY, view, Wish(SIGNED, Level.AGENTS, ("BTC",))).released == ()
+
+
+def test_a_record_shows_a_renamed_server_only_once_its_old_name_is_gone():
+    for named, only, reach in [("z", ("z",), ("z", "a")), ("b", ("b",), ("b",)), ("z", (), ("z",))]:
+        halt = Halt("h", Level.ALL, "prod", (named,), only=only)
+        assert rules.view(INVENTORY, [halt], (), {"a": Folder(halts={"h": halt})}).active[0].servers == reach
+
+
+def test_a_record_that_names_no_servers_is_of_the_whole_fleet():
+    holding = {name: Folder(halts={"h": Halt("h", Level.ALL, "prod")}) for name in "abc"}
+    assert rules.view(INVENTORY, [], (), holding).adopted[0].servers == SERVERS
+    for releasers, level in [("bc", 4), ("bcd", 0)]:
+        assert (
+            rules.view(INVENTORY, [], (), holding | dict.fromkeys(releasers, Folder(released={"h"}))).level
+            == level
+        )

@@ -1,0 +1,114 @@
+"""Halts and resumes that meet each other, and resumes that must not look as if they had worked."""
+
+import asyncio
+
+import pytest
+
+from killswitch import UsageError
+from killswitch.switch import guards
+from tests.safety.rig import (
+    DOWN,
+    FULL_STOP,
+    PIN,
+    elsewhere,
+    entry,
+    registry,
+    succeeded,
+    switch_for,
+    token,
+    until,
+)
+
+
+@pytest.fixture
+def bot(fleet):
+    return fleet.server("a").daemon("bot")
+
+
+def test_a_misspelt_name_beside_a_right_one_releases_nothing(fleet, bot):
+    switch = switch_for(fleet, bot)
+    switch.halt(1, assets=["BTC", "ETH"])
+    for keywords, message in [
+        ({"assets": ["BTC", "EHT"]}, "EHT; the halted ones are BTC, ETH"),
+        ({"assets": ""}, "empty"),
+        ({"leave_down": "bott"}, "did you mean 'bot'"),
+        ({"leave_down": "zzzz"}, "--dry-run"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            switch.resume(**keywords)
+    assert (bot.gone, [halt.assets for halt in switch.journal.active()]) == (True, [("BTC", "ETH")])
+
+
+def test_releasing_an_asset_again_while_a_server_is_still_missed_fails_as_before(fleet, bot):
+    fleet.server("b")
+    switch = switch_for(fleet, bot, servers={"b": DOWN})
+    switch.halt(1, assets="BTC")
+    assert [switch.resume(assets="BTC").exit_code for _ in range(2)] == [1, 1]
+
+
+def test_a_resume_says_what_keeps_an_asset_or_a_server_halted(fleet, bot):
+    switch_for(fleet, name="staging").halt(2)
+    switch = switch_for(fleet)
+    switch.halt(1, assets=["BTC-USD", "BTC-*"])
+    assert succeeded(switch.resume(assets="BTC-USD")).warnings == (
+        "a also holds a trading halt of the inventory staging",
+        "BTC-USD stays halted by the asset halt of BTC-*",
+    )
+
+
+def test_a_resume_that_reaches_no_server_releases_nothing_and_restores_no_token(fleet, bot, tmp_path):
+    registries = {"r": registry(tmp_path / "db")}
+    switch_for(fleet, registries=registries).halt(**FULL_STOP)
+    result = switch_for(fleet, registries=registries, servers={"a": DOWN}).resume(
+        restore_tokens=True, pin=PIN
+    )
+    assert (result.released, result.active_level, token(tmp_path / "db") == "live") == ((), 4, False)
+
+
+async def test_a_halt_that_arrives_after_a_resume_has_read_the_fleet_keeps_its_tokens_and_hooks(
+    fleet, bot, tmp_path, monkeypatch
+):
+    hooks = {"flag": {"level": 2, "run": "true", "undo": f"touch {tmp_path}/undone"}}
+    switch = switch_for(fleet, registries={"r": registry(tmp_path / "db")}, hooks=hooks)
+    await switch.halt_async(**FULL_STOP)
+
+    async def halt_meanwhile(*_):
+        monkeypatch.undo()
+        succeeded(await elsewhere(switch, monkeypatch, tmp_path).halt_async(**FULL_STOP))
+
+    monkeypatch.setattr(guards, "check_pin", halt_meanwhile)
+    result = await switch.resume_async(restore_tokens=True, pin=PIN)
+    assert (token(tmp_path / "db") == "live", (tmp_path / "undone").exists()) == (False, False)
+    assert ([one.name for one in result.failures], result.active_level) == (["r", "flag"], 4)
+    assert (await switch.status_async()).unfinished == ()
+
+
+async def test_wait_ends_when_another_controller_resumes(fleet, bot, monkeypatch, tmp_path):
+    fleet.server("b")
+    switch, reported = switch_for(fleet, bot, servers={"b": DOWN}), []
+    halting = asyncio.create_task(switch.halt_async(2, wait=True, on_step=reported.append))
+    await until(lambda: any(one.name == "bot" for one in reported))
+    await elsewhere(switch, monkeypatch, tmp_path).resume_async()
+    assert "stopped retrying" in (await asyncio.wait_for(halting, 60)).warnings[0]
+
+
+async def test_an_interrupted_resume_does_not_claim_a_halt_that_it_has_released(fleet, bot):
+    switch, interrupt = switch_for(fleet, bot), asyncio.Event()
+    halt_id = (await switch.halt_async(2)).halt_id
+    result = await switch.resume_async(interrupt=interrupt, on_step=lambda _: interrupt.set())
+    assert (result.success, result.released, result.active_level, switch.active_level) == (
+        False,
+        (halt_id,),
+        0,
+        0,
+    )
+
+
+def test_a_fence_does_not_vouch_for_a_daemon_that_is_not_on_that_server(fleet, bot):
+    entries = {
+        "vague": {"servers": "a", "role": "trading", "command": {"stop": "true", "status": "exit 9"}},
+        "misplaced": entry(bot, process={"match": "^/srv/other", "user": "nobody-here"}),
+    }
+    fence, timing = {"run": "true", "verify": "true"}, {"grace": "10ms", "deadline": "3s"}
+    result = switch_for(fleet, entries=entries, servers={"a": {"fence": fence}}, timing=timing).halt(2)
+    assert [one.name for one in result.failures] == ["misplaced"]

@@ -1,0 +1,121 @@
+"""What a server's notes, and the halts' levels, ask a resume to undo."""
+
+from dataclasses import replace
+
+import pytest
+
+from killswitch import plan
+from killswitch.model import Halt, Level, Role
+from killswitch.remote.folder import Folder, Note
+from killswitch.remote.targets import Target, owner
+from killswitch.switch import hookups, undoing
+from killswitch.switch.lowering import Lowering
+
+OURS = owner("prod")
+
+
+@pytest.fixture
+def bot(context):
+    return context.targets["bot"]
+
+
+def note(target, halt_id="h1", **fields):
+    return replace(Note(target.key, halt_id, OURS, target, running=True), **fields)
+
+
+def halt(level, *assets, only=()):
+    return Halt(f"h{level}{''.join(assets)}", Level(level), "prod", assets=assets, only=only)
+
+
+def chores(context, *notes, released=(), standing=(), leave_down=()):
+    folder = Folder(notes={one.file_name: one for one in notes}, released=set(released))
+    return undoing.chores(context, "a", folder, {"h1", "h2"}, standing, leave_down)
+
+
+def planned(found):
+    return [(step.name, step.detail) for step in undoing.steps("a", found.undos)]
+
+
+def test_a_daemon_starts_if_any_note_saw_it_running_unless_it_is_left_down(context, bot):
+    down = note(bot, "h2", running=False)
+    assert planned(chores(context, note(bot), down)) == [("bot", "")]
+    assert planned(chores(context, down)) == [("bot", "stays down")]
+    assert planned(chores(context, note(bot), leave_down=["bot"])) == [("bot", "stays down")]
+
+
+def test_a_daemon_waits_for_its_last_hold_under_any_key_or_inventory(context, bot):
+    changed, foreign = replace(bot, key="0" * 16), {"owner": owner("staging")}
+    for hold in (note(bot, "h3"), note(changed, "h3"), note(bot, "h3", **foreign)):
+        assert chores(context, note(bot), hold).undos == ()
+        assert len(chores(context, note(bot), hold, released=["h3"]).undos) == 1
+    assert len(chores(context, note(bot), note(changed, "h3", **foreign)).undos) == 1
+    assert chores(context, note(bot, **foreign)).undos == ()
+
+
+def test_the_inventory_comes_before_a_note_and_a_later_note_before_an_earlier(context, bot):
+    assert chores(context, note(replace(bot, fields={}))).undos[0].target == bot
+    first, second = (replace(bot, key="0" * 16, name=name) for name in ("first", "second"))
+    assert chores(context, note(second, "h2"), note(first)).undos[0].target == second
+
+
+def test_a_daemon_gets_its_oldest_facts_first_and_a_file_its_newest(context, bot):
+    file = Target.of(context.inventory.env_files[0])
+    notes = [note(one, id, facts=((id,),), running=False) for one in (bot, file) for id in ("h2", "h1")]
+    found = chores(context, *notes)
+    assert [undo.facts for undo in found.undos] == [(("h1",), ("h2",)), (("h2",), ("h1",))]
+    assert planned(found) == [("bot", "stays down"), ("/srv/.env", "")]
+
+
+@pytest.mark.parametrize(
+    ("start", "current_ran", "old_starts"),
+    [("/srv/start", True, False), ("/srv/start", False, True), ("/srv/other", True, True), ("", True, True)],
+)
+def test_one_start_command_runs_once_for_a_daemon_with_two_keys(context, bot, start, current_ran, old_starts):
+    old = replace(bot, key="0" * 16, fields={"start": start})
+    found = chores(context, note(old), note(bot, "h2", running=current_ran))
+    assert [(undo.target.name, undo.running) for undo in found.undos] == [
+        ("bot", current_ran),
+        (f"bot ({old.key})", old_starts),
+    ]
+
+
+def test_a_note_that_is_foreign_or_empty_is_a_fault_and_starts_nothing(context, bot):
+    lost = Note("0" * 16, "h1", OURS)
+    planted = note(replace(bot, key="1" * 16), trusted=False)
+    found = chores(context, note(bot, trusted=False), lost, planted)
+    assert (found.undos, ["not trusted" in step.detail for step in found.faults]) == ((), [True, False, True])
+    assert [step.name for step in found.faults[:2]] == ["note h1 on bot", f"note h1 on {lost.key}"]
+
+
+@pytest.mark.parametrize(
+    ("manager", "role", "lowest"),
+    [("process", Role.TRADING, 1), ("process", Role.AGENT, 3), ("env_file", Role.SERVICE, 4)],
+)
+def test_what_left_the_inventory_waits_while_a_halt_may_cover_it(context, bot, manager, role, lowest):
+    gone = Target("gone", "0" * 16, manager, {}, role)
+    for level in range(1, 5):
+        found = chores(context, note(gone), note(bot), standing=[halt(level)])
+        assert (found.waiting, len(found.undos)) == ((("gone",), 1) if level >= lowest else ((), 2))
+
+
+def test_leftovers_are_the_traces_of_halts_released_here_or_for_the_fleet(bot):
+    notes = [note(bot, "here"), note(bot, "active"), note(bot, "theirs", owner=owner("staging"))]
+    folder = Folder({"fleet": halt(2)}, released={"here"}, notes={one.file_name: one for one in notes})
+    assert undoing.leftovers("prod", folder, {"fleet", "theirs", "clean"}) == {"here", "fleet"}
+
+
+@pytest.mark.parametrize(
+    ("going", "staying", "owed", "due"),
+    [
+        ([halt(1, "A"), halt(3)], [], {}, {"pause": (3, ()), "freeze": (3, ())}),
+        ([halt(3)], [halt(2)], {}, {"freeze": (3, ())}),
+        ([halt(2)], [halt(1, "A")], {}, {"pause": (2, ())}),
+        ([halt(1, "A", "B")], [halt(1, "B")], {}, {"pause": (1, ("A",))}),
+        ([halt(1, "A")], [halt(1, "A", "B")], {}, {}),
+        ([halt(3, only=("a",))], [], {}, {}),
+        ([], [halt(3, only=("a",))], {"freeze": halt(4)}, {"freeze": (4, ())}),
+    ],
+)
+def test_a_hook_is_due_when_no_remaining_halt_wants_its_effect(prod, going, staying, owed, due):
+    found = hookups.due(prod, Lowering(tuple(going), tuple(staying), ()), owed, plan.select(prod, ()))
+    assert {name: (one.level, one.assets) for name, one in found.items()} == due
