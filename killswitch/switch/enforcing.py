@@ -30,7 +30,9 @@ _LEAST_LOOKS = 50
 _IDLE_JOURNAL = 5
 """With no halt in sight, the journal is read once in this many rounds."""
 _LACKING = 1.5
-"""A halt may still be on its way, and the other servers may be about to say that it was released."""
+"""The other servers may be about to say that a halt which this one lacks was released."""
+_ON_ITS_WAY = 3.0
+"""More, for a halt that is newer than the connection: a cold command takes a while to reach every server."""
 _UNWRITABLE = 60.0
 _AT_WORK = "! ks_is_busy halting || ks_emit halting"
 
@@ -41,6 +43,7 @@ class _Watch:
 
     looked: float = 0.0
     looking: bool = False
+    judged: bool = False
     folder: Folder | None = None
     fresh: Sighting | None = None
     stopped: frozenset[str] = frozenset()
@@ -152,7 +155,8 @@ class Enforcer:
         wanted = self._wanted.get(name, [])
         wanted = wanted and breaches.binding(wanted, seen.folder, self._folders)
         now, absent = self._clock(), [halt.id for halt, _ in wanted if halt.id not in seen.folder.halts]
-        watch.lacking = {halt_id: watch.lacking.get(halt_id, now) for halt_id in absent}
+        since, watch.judged = now + (_ON_ITS_WAY if watch.judged else 0.0), True
+        watch.lacking = {halt_id: watch.lacking.get(halt_id, since) for halt_id in absent}
         watch.sent.intersection_update(absent)
         busy = seen.busy or self._mender.is_at_work(name)
         # A second TERM makes many a daemon give up its clean exit, so one in its grace is left to that halt.

@@ -45,7 +45,8 @@ async def serving(fleet, monkeypatch):
     monkeypatch.setattr(enforcing, "_LACKING", 0.25)
     started = []
 
-    async def start(switch):
+    async def start(switch, on_its_way=60):
+        monkeypatch.setattr(enforcing, "_ON_ITS_WAY", on_its_way)
         started.append(Serving(switch.inventory))
         return await started[-1].says("armed: ")
 

@@ -101,7 +101,7 @@ async def test_a_halt_is_not_spread_while_more_servers_have_released_it_than_hol
     switch = switch_for(fleet, resumed, unaware)
     switch.journal.add(Halt("old", Level.TRADING, "test", ("a", "b")))
     mark = fleet["a"].write(f"{STATE}/released/old.json", "")
-    serve = await serving(switch)
+    serve = await serving(switch, on_its_way=0)
     await serve.rounds(10)
     assert (resumed.running, unaware.running) == (True, True)
 
@@ -113,7 +113,7 @@ async def test_one_servers_word_spreads_a_trading_halt_but_not_a_full_stop(fleet
     traders = bots(fleet, "a", "b", "c")
     apis = [fleet[name].daemon(f"api-{name}") for name in "abc"]
     switch = switch_for(fleet, *traders, entries={api.name: entry(api, "service") for api in apis})
-    serve = await serving(switch)
+    serve = await serving(switch, on_its_way=0)
 
     fleet["b"].write(f"{STATE}/halts/4-unreadable.json", "")
     plant(fleet["a"], Halt("rumour", Level.ALL, "test", ("a", "b", "c"), actor="eve"))
@@ -157,7 +157,7 @@ async def test_a_halt_that_waits_for_its_hook_is_not_overtaken(fleet, serving, t
     switch = switch_for(
         fleet, bot, hooks={"drain": {"level": 2, "when": "before", "timeout": "60s", "run": wait}}
     )
-    serve = await serving(switch)
+    serve = await serving(switch, on_its_way=0)
 
     halting = asyncio.create_task(switch.halt_async(Level.TRADING))
     await serve.rounds(15)
@@ -195,7 +195,7 @@ async def test_what_cannot_be_mended_is_tried_again_but_logged_once(fleet, servi
     switch.journal.add(Halt("h", Level.TRADING, "test", ("a",)))
     with server.read_only():
         serve = await serving(switch)
-        await until(lambda: server.path("/srv/tries").exists() and server.read("/srv/tries").count("\n") > 2)
+        await until(lambda: server.path("/srv/tries").exists() and server.read("/srv/tries").count("\n") > 3)
     assert [len(serve.said(text)) for text in ("a lacked", "FAILED halt record", "came back")] == [1, 2, 1]
     first, second, _ = map(float, server.read("/srv/tries").split()[:3])
     assert second - first > 2, "each try takes over a second, and a resume needs as long again between them"
