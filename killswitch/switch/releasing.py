@@ -50,8 +50,10 @@ def not_released(release: Release, failures: Sequence[Step]) -> Step:
     return excuse(replace(release.steps()[0], status=first.status, detail=detail, held=True), release.server)
 
 
-async def release_server(context: Context, release: Release, signed: Halt, board: Board) -> set[str]:
-    """Release the ids and undo. Returns the file names of the notes whose undo was verified."""
+async def release_server(
+    context: Context, release: Release, signed: Halt, board: Board, undone: set[tuple[str, str]]
+) -> None:
+    """Release the ids and undo. As each undo is verified, its server and notes go into `undone`."""
     server, undos, steps = release.server, release.chores.undos, release.steps()
     who = {
         "version": _RELEASE_VERSION,
@@ -61,7 +63,8 @@ async def release_server(context: Context, release: Release, signed: Halt, board
     }
     job = jobs.release_job(context.site(server), context.inventory.name, release.ids, json.dumps(who), undos)
     verdicts = Verdicts(server, steps, board)
-    overtaken, undone = set(), set()
+    files = {str(number): undo.files for number, undo in enumerate(undos)}
+    overtaken = set()
 
     def take(event: Event) -> None:
         number, word = event.padded(2)
@@ -70,7 +73,7 @@ async def release_server(context: Context, release: Release, signed: Halt, board
         elif event.name == "busy":
             verdicts.close(Status.FAILED, BUSY)
         elif event.name == "undone":
-            undone.add(number)
+            undone.update((server.name, file) for file in files.get(number, ()))
         elif event.name == "step" and number in overtaken:
             again = (
                 "it is halted again"
@@ -83,4 +86,3 @@ async def release_server(context: Context, release: Release, signed: Halt, board
 
     outcome = await context.fleet.run(server, job, take)
     verdicts.close(Status.UNKNOWN, outcome.error)
-    return {file for n, undo in enumerate(undos) if str(n) in undone for file in undo.files}
