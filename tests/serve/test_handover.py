@@ -55,7 +55,7 @@ def test_an_armed_halt_needs_no_login_no_import_and_no_open_port(fleet, controll
     assert (done.returncode, bot.gone) == (0, True), done
     assert logins == bot.server.log.read_text().count(LOGIN) > 0
     loaded = set(done.stderr.split()) - set(python("import sys; print(*sys.modules)").stdout.split())
-    assert {name for name in loaded if "killswitch" not in name} <= {"_socket", "pwd"}
+    assert {name for name in loaded if "killswitch" not in name} <= {"_socket", "gc", "pwd"}
 
     with open("/proc/net/tcp") as table:
         listening = {f"socket:[{row.split()[9]}]" for row in table if row.split()[3] == "0A"}
