@@ -152,7 +152,7 @@ class Enforcer:
         seen, watch.fresh = watch.fresh, None
         if seen is None:
             return
-        wanted = self._wanted.get(name, [])
+        wanted: Wanted = self._wanted.get(name, [])
         wanted = wanted and breaches.binding(wanted, seen.folder, self._folders)
         now, absent = self._clock(), [halt.id for halt, _ in wanted if halt.id not in seen.folder.halts]
         since, watch.judged = now + (_ON_ITS_WAY if watch.judged else 0.0), True
