@@ -13,6 +13,8 @@ from killswitch.switch.reading import read_fleet
 if TYPE_CHECKING:
     from killswitch.actions.registries import Census
 
+_OVERTAKEN = "a new halt arrived during the resume"
+
 
 def revoked_by(context: Context, halts: Sequence[Halt]) -> set[str]:
     """The registries that these halts want revoked."""
@@ -26,20 +28,26 @@ async def restore(context: Context, name: str, servers: Sequence[str], known: Co
     from killswitch.actions import registries
 
     inventory, registry = context.inventory, context.inventory.registries[name]
+    # The first reading may be a whole deadline old, and a controller that dies cannot revoke again.
+    if await _newer_halt(context, name, servers, known):
+        detail = f"{_OVERTAKEN}, and nothing was restored"
+        return Step(Kind.REGISTRY, name, registry.server, Status.FAILED, detail=detail)
     step = await registries.restore(registry, inventory, context.fleet)
-    if step.status is Status.ALREADY:
-        return step
     # A halt writes its records before it revokes, so it either shows here or has yet to revoke.
-    for halt in (await read_fleet(context, servers)).view.active:
-        if halt.id not in known and name in revoked_by(context, [halt]):
-            now = asyncio.Event()
-            now.set()
-            again = await registries.revoke(registry, inventory, halt, context.fleet, now)
-            outcome = "they are revoked again" if again.ok else "they may be live; halt again"
-            return replace(
-                again, status=Status.FAILED, detail=f"a new halt arrived during the resume, and {outcome}"
-            )
-    return step
+    if step.status is Status.ALREADY or not (halt := await _newer_halt(context, name, servers, known)):
+        return step
+    now = asyncio.Event()
+    now.set()
+    again = await registries.revoke(registry, inventory, halt, context.fleet, now)
+    outcome = "they are revoked again" if again.ok else "they may be live; halt again"
+    return replace(again, status=Status.FAILED, detail=f"{_OVERTAKEN}, and {outcome}")
+
+
+async def _newer_halt(
+    context: Context, name: str, servers: Sequence[str], known: Collection[str]
+) -> Halt | None:
+    active = (await read_fleet(context, servers)).view.active
+    return next((one for one in active if one.id not in known and name in revoked_by(context, [one])), None)
 
 
 async def census(context: Context, names: Sequence[str]) -> "dict[str, Census | None]":

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from killswitch.switch import releasing
 from tests.safety.rig import (
     FULL_STOP,
     PIN,
@@ -62,6 +63,23 @@ async def test_a_halt_that_overtakes_a_resume_keeps_its_tokens_revoked(fleet, se
     assert token(database) != "live"
     succeeded(await switch.resume_async(restore_tokens=True, pin=PIN))
     assert token(database) == "live"
+
+
+async def test_a_resume_restores_no_token_on_the_word_of_an_old_reading(fleet, server, monkeypatch, tmp_path):
+    database = tmp_path / "tokens.db"
+    switch = switch_for(fleet, registries={"agents": registry(database)})
+    succeeded(await switch.halt_async(**FULL_STOP))
+    revoked, colleague = token(database), elsewhere(switch, monkeypatch, tmp_path)
+    hold_the_rest = releasing.hold_the_rest
+
+    async def overtaken_after_its_reading(*arguments):
+        succeeded(await colleague.halt_async(**FULL_STOP))
+        return await hold_the_rest(*arguments)
+
+    monkeypatch.setattr(releasing, "hold_the_rest", overtaken_after_its_reading)
+    result = await switch.resume_async(restore_tokens=True, pin=PIN)
+    assert "nothing was restored" in step(result, "agents").detail
+    assert token(database) == revoked
 
 
 async def test_a_halt_does_not_wake_what_another_has_frozen_in_order_to_kill(fleet, server):
