@@ -17,8 +17,8 @@ SCRATCH = Path("/run/fleet")
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 UNSHARE = ["unshare", "--net", "--pid", "--mount", "--fork", "--mount-proc", "--kill-child"]
 
-# What a mistaken test could harm or be misled by: the machine's service manager, halts and SSH keys.
-_MASKED = ["/run", "/var/lib/killswitch", "/etc/killswitch", "/etc/systemd", "~root/.ssh"]
+# What a mistaken test could harm or be misled by: the machine's service manager, halts, keys and journal.
+_MASKED = ["/run", "/var/lib/killswitch", "/etc/killswitch", "/etc/systemd", "~root/.ssh", "~root/.local"]
 _PREPARE = """
 ip link set lo up
 while [ "$1" != -- ]; do mount -t tmpfs -o mode=755 tmpfs "$1"; shift; done
@@ -52,7 +52,9 @@ def enter_sandbox():
     if in_sandbox() or obstacle():
         return
     name = f"killswitch-fleet-{secrets.token_hex(4)}"
-    masked = [path for path in map(os.path.expanduser, _MASKED) if os.path.isdir(path)]
+    masked = [
+        path for path in map(os.path.expanduser, _MASKED) if os.path.isdir(path) and not _holds_us(path)
+    ]
     prepare = ["sh", "-ec", _PREPARE, "sandbox", *masked, "--"]
     child = subprocess.Popen(
         ["setpriv", "--pdeathsig", "KILL", *UNSHARE, *prepare, sys.executable, *sys.orig_argv[1:]],
@@ -65,6 +67,11 @@ def enter_sandbox():
     if root := cgroup_root():
         remove_cgroup(root / name)
     os._exit(code if code >= 0 else 128 - code)
+
+
+def _holds_us(folder):
+    """Some tools install Python under ~/.local."""
+    return any(Path(path).is_relative_to(folder) for path in (__file__, sys.prefix, sys.base_prefix))
 
 
 def next_number():
