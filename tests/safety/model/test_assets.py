@@ -32,6 +32,7 @@ def test_a_halt_covers_every_spelling_of_its_asset(halted, asset):
         ("BTC-*", "ETH-BTC"),
         ("ETH-*", "ETHFI-USD"),
         ("*-USD", "ETH-BUSD"),
+        ("*-USD-*", "ETH-BUSD-PERP"),
         ("BTC/USDT:USDT", "BTC/USDT"),
         ("B?C-USD", "BTC-USD"),
     ],
@@ -63,3 +64,22 @@ def test_a_pattern_of_pairs_meets_a_pattern_of_contracts_on_them():
     assert covers("*-USD", "BTC/USD:BTC")
     assert (overlap("*-USD", "*/USD:BTC"), overlap("*/USD:BTC", "*-USD")) == (True, True)
     assert (overlap("*-EUR", "*/USD:BTC"), overlap("*:USDT", "*:USDC")) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "expected"),
+    [
+        ("BTC-USD", "BTC-USDT", False),
+        ("ETH-*", "ETHFI-USD", False),
+        ("B*", "BTC-*", True),
+        ("BTC*X", "B*X", True),
+        ("*-USD", "*D", True),
+        ("A*USD", "A*D", True),
+    ],
+)
+def test_overlap_is_the_same_both_ways(one, other, expected):
+    assert (overlap(one, other), overlap(other, one)) == (expected, expected)
+
+
+def test_a_star_may_start_at_any_earlier_match():
+    assert covers("*U*SD*", "USD-EU")

@@ -1,5 +1,6 @@
 """From a server's events to steps, and from steps to the verdict."""
 
+import time
 from dataclasses import replace
 
 import pytest
@@ -31,14 +32,14 @@ def test_the_latest_word_stands_unless_it_hides_what_the_run_did(first, second, 
 
 
 def test_what_has_not_reported_is_unknown_and_is_streamed_with_its_time():
-    seen = []
+    seen, began = [], time.monotonic()
     board = Board(seen.append)
     board.expect([RECORD, BOT])
     board.put(replace(RECORD, status=Status.DONE, elapsed=1e9))
     board.close("why")
     assert [(one.status, one.detail) for one in board.steps] == [("done", ""), ("unknown", "why")]
     assert (tuple(seen), seen[0].elapsed) == (board.steps, 1e9)
-    assert 0 < seen[1].elapsed <= board.elapsed
+    assert 0 < seen[1].elapsed <= board.elapsed <= time.monotonic() - began
 
 
 @pytest.mark.parametrize(
@@ -55,12 +56,12 @@ def test_the_summary_counts_what_went_wrong(words, said):
     assert summary([replace(BOT, status=Status(word)) for word in words.split()]) == said
 
 
-def verdict(server, *events):
+def verdict(server, *events, error=""):
     board = Board()
     verdicts = Verdicts(server, [RECORD, BOT], board)
     for fields in events:
         verdicts.take(Event("step", fields))
-    verdicts.close(Status.UNKNOWN, "")
+    verdicts.close(Status.UNKNOWN, error)
     return board.get(BOT), verdicts.running
 
 
@@ -68,6 +69,10 @@ def verdict(server, *events):
 def test_only_a_verdict_on_that_very_step_counts(prod, fields):
     step, _ = verdict(prod.servers["a"], fields)
     assert (step.status, step.detail, step.held, step.ok) == ("unknown", "a did not report it", False, False)
+
+
+def test_a_step_that_was_never_reported_says_what_became_of_its_server(prod):
+    assert verdict(prod.servers["a"], error="no answer")[0].detail == "no answer"
 
 
 @pytest.mark.parametrize("held", ["0", "1"])
@@ -83,3 +88,7 @@ def test_the_first_verdict_stands_with_its_text_escaped(prod, held):
 def test_retirement_excuses_any_failure_but_a_running_daemon(prod, word, running, excused, at_large):
     step, found = verdict(prod.servers["old"], ("0", word, "0", "why", running))
     assert (step.excused, step.detail == "retired (sold): why", found) == (excused, excused, at_large)
+
+
+def test_the_summary_passes_over_an_excused_step():
+    assert summary([replace(BOT, status=Status.UNKNOWN, excused=True)]) is None

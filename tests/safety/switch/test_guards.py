@@ -110,3 +110,8 @@ async def test_each_level_has_exactly_its_guard(prod, level, pin, phrase, withou
     cheap = hashlib.scrypt(PIN.encode(), salt=b"\1", n=4, r=1, p=1, dklen=32)
     guarded = replace(prod, pin_hash=f"scrypt$2$1$1$01${cheap.hex()}")
     assert await guards.check_halt(guarded, Level(level), pin, phrase, without_pin=without_pin) == refusal
+
+
+@pytest.mark.parametrize(("pin_hash", "refusal"), [("none", None), (None, guards.NO_PIN_SET)])
+async def test_only_an_explicit_opt_out_drops_the_pin(prod, pin_hash, refusal):
+    assert await guards.check_pin(replace(prod, pin_hash=pin_hash), Level.ALL, PIN) == refusal

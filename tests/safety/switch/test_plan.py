@@ -1,8 +1,11 @@
 """What each level plans, with no server involved."""
 
+import re
+
 import pytest
 
 from killswitch import KillSwitch, UsageError
+from killswitch.switch import requests
 
 INVENTORY = """
 name: prod
@@ -122,3 +125,35 @@ def test_a_user_with_no_name_can_still_halt(planning, monkeypatch):
     assert not planning(2).actor.startswith("54321@")
     monkeypatch.setattr("os.getuid", lambda: 54321)
     assert planning(2).actor.startswith("54321@")
+
+
+def test_only_a_gated_daemon_may_be_spared(planning):
+    steps = planning(1, assets="*-USD").steps
+    assert {step.name for step in steps if "gate" in step.detail} == {"btc"}
+
+
+def test_only_warns_of_more_orders_just_when_a_halted_trader_is_outside_it(planning):
+    def warned(level, only, **keywords):
+        return "more orders" in str(planning(level, REGISTRIES + VENUE % "", only=only, **keywords).warnings)
+
+    assert (warned(2, ["t1", "main"]), warned(2, ["t1"])) == (True, False)
+    assert not warned(1, ["t1", "main"], assets="ETH-USD")
+
+
+def test_an_unknown_asset_names_the_nearest_however_far_or_else_the_remedy(planning):
+    assert "did you mean" in planning(1, assets="GOLD").error
+    assert "list it under" in planning(1, "", base="name: prod\nservers: {a: {}}\n", assets="GOLD").error
+
+
+def test_a_halt_carries_who_why_and_the_id_that_it_was_given(planning, monkeypatch):
+    given = planning(2, actor="ana", reason="why", halt_id="mine", only=None)
+    assert (given.actor, given.reason, given.halt_id) == ("ana", "why", "mine")
+    monkeypatch.setenv("SUDO_USER", "bo")
+    bare = planning(2, reason=None)
+    assert re.fullmatch(r"bo@[^.]+ \d{8}T\d{6}Z-[0-9a-f]{6}", f"{bare.actor} {bare.halt_id}{bare.reason}")
+
+
+def test_an_empty_name_among_the_assets_to_release_is_refused():
+    assert requests.assets_to_release(["BTC,ETH"]) == ("BTC", "ETH")
+    with pytest.raises(UsageError, match="empty"):
+        requests.assets_to_release(["BTC", "-"])

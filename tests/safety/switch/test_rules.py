@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -157,9 +158,11 @@ def test_a_hold_with_no_record_is_a_halt_that_only_a_full_resume_releases():
 
 
 def test_a_record_shows_a_renamed_server_only_once_its_old_name_is_gone():
-    for named, only, reach in [("z", ("z",), ("z", "a")), ("b", ("b",), ("b",)), ("z", (), ("z",))]:
-        halt = Halt("h", Level.ALL, "prod", (named,), only=only)
-        assert rules.view(INVENTORY, [halt], (), {"a": Folder(halts={"h": halt})}).active[0].servers == reach
+    for named, only, reach in [("bz", "bz", "bza"), ("b", "b", "b"), ("z", "", "z")]:
+        halt = Halt("h", Level.ALL, "prod", tuple(named), only=tuple(only))
+        assert rules.view(INVENTORY, [halt], (), {"a": Folder(halts={"h": halt})}).active[0].servers == tuple(
+            reach
+        )
 
 
 def test_a_record_that_names_no_servers_is_of_the_whole_fleet():
@@ -170,3 +173,41 @@ def test_a_record_that_names_no_servers_is_of_the_whole_fleet():
             rules.view(INVENTORY, [], (), holding | dict.fromkeys(releasers, Folder(released={"h"}))).level
             == level
         )
+
+
+@pytest.mark.parametrize(
+    ("level", "wish", "left"),
+    [
+        (1, {"to": Level.NONE}, []),
+        (1, {"assets": ("BTC",)}, []),
+        (2, {"to": Level.ASSET}, []),
+        (2, {"to": Level.ALL}, [(2, SERVERS)]),
+        (4, {"to": Level.TRADING, "only": ("a",)}, [(2, ("a",)), (4, ("b", "c", "d"))]),
+    ],
+)
+def test_a_resume_never_raises_a_level_nor_leaves_a_halt_of_no_asset(level, wish, left):
+    halt = Halt("h", Level(level), "prod", SERVERS, ("BTC",) if level == 1 else ())
+    assert [(one.level, one.servers) for one in remaining(INVENTORY, halt, **wish)] == left
+
+
+def test_a_halt_whose_servers_have_all_left_the_inventory_can_be_released():
+    halt = Halt("h", Level.TRADING, "prod", ("z",), only=("z",))
+    assert (plan.scope_of(INVENTORY, halt).servers, remaining(INVENTORY, halt)) == ((), ())
+
+
+def test_the_active_level_is_the_highest_and_each_server_is_asked_about_its_own_halts():
+    active = [Halt("low", Level.TRADING, "prod", ("a", "b")), Halt("high", Level.ALL, "prod", ("b",))]
+    assert (rules.highest(active), rules.ids_by_server(active)) == (4, {"a": ["low"], "b": ["low", "high"]})
+
+
+def test_a_record_is_believed_about_which_servers_it_covers():
+    for servers, only in [(("a", "b"), ()), ((), ("venue",))]:
+        halt = Halt("h", Level.ALL, "prod", servers, only=only)
+        assert rules.view(INVENTORY, [], (), {"a": Folder(halts={"h": halt})}).active == (halt,)
+
+
+def test_one_readable_copy_outweighs_damaged_ones_and_of_those_the_highest_counts():
+    halt = Halt("h", Level.TRADING, "prod", SERVERS)
+    damaged = dict.fromkeys("ab", Folder(halts={"h": Halt("h", Level.ALL, "")}))
+    for copy, level in [(halt, 2), (replace(halt, inventory=""), 4)]:
+        assert rules.view(INVENTORY, [], (), damaged | {"c": Folder(halts={"h": copy})}).level == level

@@ -89,12 +89,12 @@ def test_a_note_that_is_foreign_or_empty_is_a_fault_and_starts_nothing(context, 
 
 @pytest.mark.parametrize(
     ("manager", "role", "lowest"),
-    [("process", Role.TRADING, 1), ("process", Role.AGENT, 3), ("env_file", Role.SERVICE, 4)],
+    [("process", Role.TRADING, 1), ("process", Role.AGENT, 3), ("env_file", Role.TRADING, 4)],
 )
 def test_what_left_the_inventory_waits_while_a_halt_may_cover_it(context, bot, manager, role, lowest):
     gone = Target("gone", "0" * 16, manager, {}, role)
     for level in range(1, 5):
-        found = chores(context, note(gone), note(bot), standing=[halt(level)])
+        found = chores(context, note(gone), note(bot), standing=[halt(level), halt(1)])
         assert (found.waiting, len(found.undos)) == ((("gone",), 1) if level >= lowest else ((), 2))
 
 
@@ -119,3 +119,17 @@ def test_leftovers_are_the_traces_of_halts_released_here_or_for_the_fleet(bot):
 def test_a_hook_is_due_when_no_remaining_halt_wants_its_effect(prod, going, staying, owed, due):
     found = hookups.due(prod, Lowering(tuple(going), tuple(staying), ()), owed, plan.select(prod, ()))
     assert {name: (one.level, one.assets) for name, one in found.items()} == due
+
+
+def test_a_foreign_or_empty_note_beside_a_good_one_never_says_what_to_start(context, bot):
+    gone = replace(bot, key="0" * 16)
+    planted = note(replace(gone, fields={"start": "planted"}), "h2", trusted=False)
+    for later, faults in [(planted, 1), (Note(gone.key, "h2", OURS), 0)]:
+        found = chores(context, note(gone), later, Note("1" * 16, "h3", OURS))
+        assert ([undo.target for undo in found.undos], len(found.faults)) == ([gone], faults)
+
+
+def test_two_units_under_one_name_both_start(context):
+    unit = context.targets["agent"]
+    found = chores(context, note(unit), note(replace(unit, key="0" * 16)))
+    assert [undo.running for undo in found.undos] == [True, True]
