@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from killswitch import plan
-from killswitch.model import Halt, Level, Status, Step
+from killswitch.model import Halt, Kind, Level, Status, Step
 from killswitch.switch.context import Context
 from killswitch.switch.reading import read_fleet
 

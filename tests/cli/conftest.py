@@ -3,8 +3,8 @@ import os
 import signal
 
 import pytest
-from killswitch.switch.pin import hash_pin
 
+from killswitch.switch.pin import hash_pin
 from tests.cli.desk import PIN, Desk
 
 

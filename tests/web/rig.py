@@ -16,11 +16,11 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import yaml
-from killswitch.switch.pin import hash_pin
 
 from killswitch import KillSwitch
 from killswitch.serve.web import Activity, serving
 from killswitch.serve.web.tokens import hash_token
+from killswitch.switch.pin import hash_pin
 from tests.fleet import wait_until
 
 PIN, PHRASE, SECRET = "482913", "SHUTDOWN PROD", "the-sources-secret"
