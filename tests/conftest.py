@@ -18,7 +18,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_PERSONAL = ("KILLSWITCH_", "XDG_", "SSH_AUTH_SOCK", "DBUS_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+_PERSONAL = ("KILLSWITCH_", "XDG_", "SSH_AUTH_SOCK", "DBUS_", "COLUMNS", *_PROXIES)
 
 
 @pytest.hookimpl(tryfirst=True)

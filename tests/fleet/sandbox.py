@@ -52,6 +52,7 @@ def enter_sandbox():
     if in_sandbox() or obstacle():
         return
     name = f"killswitch-fleet-{secrets.token_hex(4)}"
+    Path("~root/.ssh").expanduser().mkdir(0o700, exist_ok=True)  # Tests put keys on the mount that covers it.
     masked = [
         path for path in map(os.path.expanduser, _MASKED) if os.path.isdir(path) and not _holds_us(path)
     ]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from killswitch.serve.web import SetupError, check, door, needs_rebind, serving
+from killswitch.serve.web import Activity, SetupError, check, door, needs_rebind, serving
 from tests.alerts.samples import alert, group
 from tests.fleet import needs, wait_until
 from tests.web.rig import EVERYONE, TOKENS, TRADERS
@@ -74,9 +74,15 @@ async def test_a_port_in_use_is_a_clear_error(rig):
 @needs("sandbox")
 async def test_without_listen_no_port_is_opened(rig):
     def listeners():
-        return [row for row in Path("/proc/net/tcp").read_text().splitlines() if row.split()[3] == "0A"]
+        """Those of this process: other tests open their own meanwhile."""
+        rows = [row.split() for row in Path("/proc/net/tcp").read_text().splitlines()]
+        ours = {descriptor.resolve().name for descriptor in Path("/proc/self/fd").iterdir()}
+        return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours}
 
     before = listeners()
+    rig.activity = Activity()
+    async with serving(rig.write()):
+        assert len(listeners() - before) == 1
     rig.path.write_text(rig.write().path.read_text().replace("  listen: 127.0.0.1:0\n", ""))
     rig.switch = rig.switch.from_file(str(rig.path))
     async with serving(rig) as url:

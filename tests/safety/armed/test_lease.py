@@ -176,7 +176,7 @@ async def test_a_job_that_a_cut_connection_loses_is_sent_again(fleet, serving):
     """One server is cut off while its watcher starts, the other while an old hold is cleared away."""
     arming, clearing = fleet.boot(["a", "b"])
     for server, program in ((arming, "setsid"), (clearing, "rm")):
-        once = "mkdir /srv/begun 2>&- && exec sleep 1000"
+        once = 'case "$*" in *lease*) mkdir /srv/begun 2>&- && exec sleep 1000; esac'
         server.install(program, f'#!/bin/sh\n{once}\nexec /usr/bin/{program} "$@"\n')
     boot = clearing.run("cat /proc/sys/kernel/random/boot_id").stdout.strip()
     stale = clearing.write(f"{STATE}/lease/{owner('test')}.{boot}.holder.gone.1", "")

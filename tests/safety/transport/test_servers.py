@@ -82,7 +82,7 @@ async def test_a_cut_connection_ends_the_shell(client, server):
 
 
 async def test_a_lasting_shell_notices_a_dead_link(client, boot, monkeypatch):
-    monkeypatch.setattr(openssh, "_KEEPALIVE", ("ServerAliveInterval=1", "ServerAliveCountMax=1"))
+    monkeypatch.setattr(openssh, "KEEPALIVE", ("ServerAliveInterval=1", "ServerAliveCountMax=1"))
     monkeypatch.setattr(handshake, "KEEPALIVE_INTERVAL", 0.6)
     monkeypatch.setattr(handshake, "_options", handshake._options.__wrapped__)
     server = boot()
