@@ -73,7 +73,8 @@ ks_halt_lane() {
     ks_report_record
     # shellcheck disable=SC2086
     [ -z "$ks_open" ] || ks_verb hold $ks_open
-    ks_pause=1
+    ks_pause=0
+    ks_each ks_expect_delay
     while [ -n "$ks_open" ]; do
         ks_rest
         ks_observe
@@ -140,13 +141,21 @@ ks_choose_signal() {
     ks_set termed "$ks_value $ks_tops"
 }
 
+# What has died at the signal can be read back at once.
+ks_expect_delay() {
+    [ "$state" = down ] || ks_pause=1
+    for ks_pid in $pids; do
+        ! kill -0 "$ks_pid" || ks_pause=1
+    done 2>/dev/null
+}
+
 # Sleeps until the next look: briefly while something is stopping, else until a settle ends.
 ks_rest() {
     ks_now
     ks_wait=10000
     ks_each ks_shorten_wait
     [ "$ks_wait" -le 0 ] || ks_sleep "$ks_wait"
-    [ "$ks_pause" -ge 8 ] || ks_pause=$((ks_pause * 2))
+    [ "$ks_pause" -ge 8 ] || ks_pause=$((ks_pause ? ks_pause * 2 : 1))
     ks_now
 }
 

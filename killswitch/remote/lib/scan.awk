@@ -65,7 +65,11 @@ function with(set, id) {
 
 # busybox awk ends a record at each NUL; the others keep it. Either way it becomes a space.
 function slurp(path,    text, line, lines) {
-    while ((getline line < path) > 0) text = lines++ ? text " " line : line
+    while ((getline line < path) > 0) {
+        text = lines++ ? text " " line : line
+        # A scanner's command line is this whole program, and its first two lines identify it.
+        if (lines == 2 && index(line, MARK) && index(text, "awk" NUL "BEGIN {")) break
+    }
     close(path)
     return text
 }
