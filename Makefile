@@ -11,7 +11,7 @@ BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check
 SHELL_FILES = .ci/run $(shell find killswitch scripts tests $(wildcard benchmarks playbooks) -name '*.sh')
 
-.PHONY: demo test test-kubernetes tools lint faults bench constraints system-packages
+.PHONY: demo test test-kubernetes tools lint faults mutants bench constraints system-packages
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.installed
@@ -35,6 +35,9 @@ lint: $(VENV)/.installed
 
 faults: system-packages $(VENV)/.installed
 	$(BIN)/python -m tests.faults --seed $(SEED) --scenarios $(SCENARIOS)
+
+mutants: system-packages $(VENV)/.installed
+	$(BIN)/python -m tests.mutants
 
 bench: $(BENCH_VENV)/.installed
 	@scripts/system-packages.sh pdsh clustershell
@@ -61,5 +64,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(BENCH_VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(BENCH_VENV)
+	@# The launcher that an older pip writes imports `re`, which is a fifth of an armed halt on 3 servers.
+	$(BENCH_VENV)/bin/python $(INSTALL) 'pip==25.3'
 	$(BENCH_VENV)/bin/python $(INSTALL) --constraint constraints.txt --editable '.[bench,venues]'
 	touch $@

@@ -9,7 +9,7 @@ import argparse
 import sys
 import time
 
-from benchmarks.stage import DEFAULT_TIMING, staged, usage_of, verdict
+from benchmarks.stage import TIMING, staged, usage_of, verdict
 
 FLAT_MB = 5
 """What memory may grow by, from a fifth of the way through the cycles to their end."""
@@ -41,7 +41,7 @@ def main():
     options = parser.parse_args()
     with staged(options.servers) as stage:
         stage.start_daemons()
-        controller = stage.controller("armed", timing={**DEFAULT_TIMING, "settle": "50ms", "deadline": "60s"})
+        controller = stage.controller("armed", timing={**TIMING, "settle": "50ms"})
         with stage.serving(controller) as serve:
             met = [idle(serve, options.idle)] if options.idle else []
             met += [cycle(controller, serve, options.cycles)] if options.cycles else []

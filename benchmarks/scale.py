@@ -8,15 +8,12 @@ Run it as root. Exit 1 if a target is missed.
 import argparse
 import sys
 
-from benchmarks.stage import COMMAND, DEFAULT_TIMING, staged, verdict
-
-# All the servers share the controller's cores, so each is far slower than a real one.
-TIMING = {**DEFAULT_TIMING, "deadline": "120s"}
+from benchmarks.stage import COMMAND, staged, verdict
 
 
 def cold_halt(servers):
     with staged(servers) as stage:
-        controller = stage.controller("cold", timing=TIMING)
+        controller = stage.controller("cold")
         controller.run("check").expect(0)
         lap = stage.lap(
             ["prlimit", "--nofile=1024:1024", COMMAND, "halt", "trading"], controller.environment()

@@ -20,7 +20,8 @@ NAMES = ("btc", "eth", "sol")
 PATTERN = "^/srv/(btc|eth|sol)/daemon"
 # pyinfra knows this key exchange only by its older name.
 SSHD = {"KexAlgorithms": "curve25519-sha256,curve25519-sha256@libssh.org"}
-DEFAULT_TIMING = {"grace": "2s", "settle": "500ms", "deadline": "10s"}
+# The defaults, but for the deadline: a resume of 100 servers that share two cores takes longer than 10 s.
+TIMING = {"grace": "2s", "settle": "500ms", "deadline": "120s"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Stage:
         daemons = {
             d.name: {"servers": "all", "role": "trading", "process": d.process} for d in self.daemons[:3]
         }
-        keys = {"timing": DEFAULT_TIMING, "ssh": {"dir": f"/var/lib/{name}"}, **sections}
+        keys = {"timing": TIMING, "ssh": {"dir": f"/var/lib/{name}"}, **sections}
         path = self.fleet.inventory(self.folder / f"{name}.yaml", name=name, daemons=daemons, **keys)
         return Controller(self.folder / name, path)
 
