@@ -9,6 +9,7 @@ import click
 from killswitch.cli._invocation import Invocation
 from killswitch.model import UsageError
 from killswitch.report.lines import Line, Tone
+from killswitch.signing import login
 
 if TYPE_CHECKING:
     from killswitch.journal import Journal
@@ -29,7 +30,7 @@ def put(run: Invocation, operation: str, options: dict[str, Any]) -> int:
     inventory = run.load() if place["server"] else None
     journal, warnings = (Journal(inventory.name), []) if inventory else local_journal(run)
     result = run.consult(
-        lambda: operate(operation, options, actor=who(), journal=journal, inventory=inventory, **place)
+        lambda: operate(operation, options, actor=login(), journal=journal, inventory=inventory, **place)
     )
     result["warnings"] += warnings
     run.report(result, _lines(run, result, place))
@@ -49,13 +50,6 @@ def local_journal(run: Invocation) -> "tuple[Journal, list[str]]":
         return Journal(load(path).name), []
     except InventoryError:
         return Journal("local"), [f"{path} cannot be used, so this is logged under the name `local`"]
-
-
-def who() -> str:
-    """The person at the keyboard, as `user@host`."""
-    from killswitch.switch.requests import login
-
-    return login()
 
 
 def lock_time(_: click.Context, __: click.Parameter, text: str) -> float:

@@ -1,13 +1,14 @@
-"""Hands a plainly written `halt` to a running `serve`, before anything else is imported.
+"""Hands a plainly written `halt` to `serve`, or starts its logins, before anything else is imported.
 
 Whatever is unusual is left to the ordinary path, which explains it or hands over in its turn.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` would load enum.
 import os
-import time
 
+from killswitch.paths import PLACES, VARIABLE
 from killswitch.serve import wire
+from killswitch.signing import login, new_id
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     Order = dict[str, Any]
     """Keywords for `KillSwitch.halt_async`."""
 
-PLACES = ("~/.config/killswitch/killswitch.yaml", "/etc/killswitch/killswitch.yaml", "./killswitch.yaml")
 _VALUED = {
     "-i": "-i",
     "--inventory": "-i",
@@ -25,6 +25,8 @@ _VALUED = {
     "--confirm": "--confirm",
 }
 _FLAGS = ("--json", "--wait")
+_UNGUARDED = {False: ("trading", "2"), True: ("asset", "1")}
+"""The levels' words, without assets and with them."""
 _LONGEST_INVENTORY = 10 * 2**20
 
 unanswered: list[str] = []
@@ -39,9 +41,11 @@ def halt(arguments: list[str]) -> int | None:
         return None
     chosen = options.get("-i", [None])[0]
     path = _inventory(chosen)
-    if not path or not (call := wire.Call.to(path)):
+    if not path:
         return None
     order = _order(words, options)
+    if not (call := wire.Call.to(path)):
+        return _run_cold(order, path, chosen, as_json="--json" in options)
     relay_signals(call)
     try:
         if _hand_over(call, path, order):
@@ -63,25 +67,6 @@ def offer(call: wire.Call, order: "Order", **inventory: object) -> bytes:
     return call.heard[-1]
 
 
-def new_id() -> str:
-    """A halt's id, as the switch would make it."""
-    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
-
-
-def actor() -> str:
-    """Who is typing, as the switch would name them. `serve` has another environment."""
-    names = ("SUDO_USER", "LOGNAME", "USER", "LNAME", "USERNAME")
-    user = next(filter(None, map(os.environ.get, names)), None)
-    if not user:
-        import pwd
-
-        try:
-            user = pwd.getpwuid(os.getuid()).pw_name
-        except KeyError:
-            user = str(os.getuid())
-    return f"{user}@{os.uname().nodename.partition('.')[0]}"
-
-
 def relay_signals(call: wire.Call) -> None:
     """Pass Ctrl-C and SIGTERM on to `serve`, and outlive the terminal."""
     _signal.signal(_signal.SIGHUP, lambda *_: None)
@@ -95,11 +80,28 @@ def restore_signals() -> None:
     _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
 
 
-def _hand_over(call: wire.Call, path: str, order: "Order") -> bool:
+def _run_cold(order: "Order", path: str, chosen: str | None, *, as_json: bool) -> int | None:
+    """Only the levels that no guard can refuse: the others must not connect before they have passed it."""
+    if order["level"] not in _UNGUARDED[bool(order["assets"])] or (data := _read(path)) is None:
+        return None
+    from killswitch import headstart
+
+    with headstart.logins(os.path.abspath(path), b"" if order["only"] else data):
+        from killswitch.cli._halting import halt_plainly
+
+        return halt_plainly(order, chosen, as_json=as_json)
+
+
+def _read(path: str) -> bytes | None:
     try:
         with open(path, "rb", buffering=0) as file:
-            data = file.read(min(os.fstat(file.fileno()).st_size, _LONGEST_INVENTORY) + 1)
+            return file.read(min(os.fstat(file.fileno()).st_size, _LONGEST_INVENTORY) + 1)
     except OSError:
+        return None
+
+
+def _hand_over(call: wire.Call, path: str, order: "Order") -> bool:
+    if (data := _read(path)) is None:
         return False
     reply = offer(call, order, path=os.path.abspath(path), data=data, may_prompt=True)
     if reply.startswith(b"taken "):
@@ -133,7 +135,7 @@ def _parse(arguments: list[str]) -> tuple[list[str], dict[str, list[str]]]:
 
 def _inventory(chosen: str | None) -> str | None:
     """The file that `inventory.find` would choose."""
-    asked = chosen or os.environ.get("KILLSWITCH_INVENTORY")
+    asked = chosen or os.environ.get(VARIABLE)
     for path in map(os.path.expanduser, [asked] if asked else PLACES):
         if os.path.lexists(path):
             return path if os.path.isfile(path) else None
@@ -151,5 +153,5 @@ def _order(words: list[str], options: dict[str, list[str]]) -> "Order":
         "confirmation": options.get("--confirm", [None])[0],
         "wait": "--wait" in options,
         "halt_id": new_id(),
-        "actor": actor(),
+        "actor": login(),
     }

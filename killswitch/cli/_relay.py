@@ -10,10 +10,12 @@ from killswitch.cli._invocation import Invocation
 from killswitch.cli._progress import Progress
 from killswitch.cli._signals import _let_the_report_out
 from killswitch.model import Halt, HaltResult, Level, Status, Step
+from killswitch.paths import PLACES, VARIABLE
 from killswitch.report.commands import halt_words, short_path
 from killswitch.report.lines import Line, Tone
 from killswitch.report.result import heading
 from killswitch.serve import wire
+from killswitch.signing import login, new_id
 
 if TYPE_CHECKING:
     import asyncio
@@ -30,7 +32,7 @@ _TRIED_AGAIN = (
 def carry_out(run: Invocation, switch: "KillSwitch", order: "Order", *, dry_run: bool) -> HaltResult:
     """The ordinary path's halt, once it has its PIN: by `serve` if there is one, else here."""
     inventory, taken_over = switch.inventory, bool(_fast.unanswered)
-    order = {**order, "halt_id": _fast.unanswered.pop() if taken_over else _fast.new_id()}
+    order = {**order, "halt_id": _fast.unanswered.pop() if taken_over else new_id()}
     call = None if dry_run or taken_over else wire.Call.to(str(inventory.path))
     relay = _Relay(run, order, _GAVE_UP if taken_over else "")
     scope = {key: order[key] for key in ("assets", "only")}
@@ -38,9 +40,7 @@ def carry_out(run: Invocation, switch: "KillSwitch", order: "Order", *, dry_run:
         result = None
         if call:
             _fast.relay_signals(call)
-            _fast.offer(
-                call, {**order, "actor": _fast.actor()}, path=str(inventory.path), digest=inventory.digest
-            )
+            _fast.offer(call, {**order, "actor": login()}, path=str(inventory.path), digest=inventory.digest)
             result = relay.follow(call, progress)
         return result or relay.run_here(switch, progress, dry_run=dry_run)
 
@@ -52,10 +52,10 @@ def report(call: wire.Call, order: "Order", path: str, chosen: str | None, *, as
     try:
         code = _report(run, call, order, path)
     except Exception as error:
-        from killswitch.cli._app import _explain
+        from killswitch.cli._failures import explain
 
         # Even a bad inventory is no "nothing was done" now: `serve` has begun.
-        code = min(_explain(run, error), 1)
+        code = min(explain(run, error), 1)
     run.outbox.flush()
     return code
 
@@ -72,7 +72,7 @@ def _report(run: Invocation, call: wire.Call, order: "Order", path: str) -> int:
 
 def _introduce(run: Invocation, name: str, path: str) -> None:
     """What `Invocation.load` prints, without the cost of loading."""
-    candidates = (path, os.environ.get("KILLSWITCH_INVENTORY", ""), *map(os.path.expanduser, _fast.PLACES))
+    candidates = (path, os.environ.get(VARIABLE, ""), *map(os.path.expanduser, PLACES))
     if len({os.path.realpath(one) for one in candidates if os.path.lexists(os.path.expanduser(one))}) > 1:
         from killswitch.inventory import find
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
-from killswitch.cli._agent_requests import local_journal, lock_time, put, who
+from killswitch.cli._agent_requests import local_journal, lock_time, put
 from killswitch.cli._command import Handler, epilog, reason_option, shared_options, subcommand
 from killswitch.cli._invocation import Invocation
 from killswitch.report.lines import Line, Tone
+from killswitch.signing import login
 
 agent = click.Group(
     "agent",
@@ -152,7 +153,7 @@ def install_hook(run: Invocation, settings: str | None) -> None:
     changed, warnings = claude_settings.install(path, command)
     outcome = {"success": True, "settings": path, "command": command, "changed": changed}
     journal, _ = local_journal(run)
-    journal.audit("agent", operation="install-hook", actor=who(), **outcome)
+    journal.audit("agent", operation="install-hook", actor=login(), **outcome)
     warnings += journal.take_warnings()
     done = f"Added the hook to {path}; restart Claude Code" if changed else f"The hook is already in {path}"
     lines = [*(Line(f"Warning: {warning}", Tone.WARN) for warning in warnings), Line(done, Tone.GOOD)]

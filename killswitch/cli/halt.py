@@ -1,22 +1,14 @@
 """`killswitch halt`."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import click
 
 from killswitch.cli import _complete
 from killswitch.cli._command import last_good_option, only_option, reason_option, subcommand
+from killswitch.cli._halting import run_halt
 from killswitch.cli._invocation import Invocation
-from killswitch.cli._relay import carry_out
-from killswitch.cli._signals import outlive_the_terminal
 from killswitch.model import Level, UsageError
-from killswitch.report.commands import halt_words
-from killswitch.report.lines import Line
-from killswitch.text import printable
-
-if TYPE_CHECKING:
-    from killswitch.switch import KillSwitch
 
 _LEVELS = """
   halt asset NAME  one asset
@@ -65,22 +57,17 @@ def halt(
 
     Running it again is safe: that is how you retry.
     """
-    outlive_the_terminal()
-    level = _level(word, assets)
-    words = halt_words(level, assets, only)
-    flags = [
-        *(["--reason", reason] if reason else []),
-        *(["--confirm", confirm] if confirm else []),
-        *(["--dry-run"] if dry_run else []),
-        *(["--wait"] if wait else []),
-    ]
-    switch = run.switch(last_good=last_good, fallback=(words, flags))
-    pin, phrase = (None, None) if dry_run else _credentials(run, switch, level, only, confirm)
-    order = {"level": int(level), "assets": assets, "only": only, "reason": reason, "wait": wait}
-    result = carry_out(run, switch, {**order, "pin": pin, "confirmation": phrase}, dry_run=dry_run)
-    if result.refused:
-        run.screen.show(_what_was_missing(switch, level, pin, phrase))
-    return run.finish(result, words)
+    return run_halt(
+        run,
+        _level(word, assets),
+        assets=assets,
+        only=only,
+        reason=reason,
+        wait=wait,
+        confirm=confirm,
+        dry_run=dry_run,
+        last_good=last_good,
+    )
 
 
 def _level(word: str | None, assets: Sequence[str]) -> Level:
@@ -100,35 +87,3 @@ def _level(word: str | None, assets: Sequence[str]) -> Level:
             "one asset, `--only NAME` for one server, or quotes around a reason of several words"
         )
     return level
-
-
-def _credentials(
-    run: Invocation, switch: "KillSwitch", level: Level, only: Sequence[str], phrase: str | None
-) -> tuple[str | None, str | None]:
-    """The PIN and the phrase, asking for whichever is due and was not given."""
-    inventory = switch.inventory
-    if level < Level.AGENTS or inventory.pin_hash is None:  # With no hash, no answer could be right.
-        return None, phrase
-    about = _stakes(switch, level, only)  # Used up by the first prompt, and never computed without one.
-    pin = run.pin(about) if switch.needs_pin(level) else None
-    if level is Level.ALL and phrase is None:
-        phrase = run.ask(f"Type {printable(inventory.confirmation)}: ", about=about)
-    return pin, phrase
-
-
-def _stakes(switch: "KillSwitch", level: Level, only: Sequence[str]) -> Iterator[Line]:
-    from killswitch.report.stakes import stakes
-
-    roles = {name: daemon.role for name, daemon in switch.inventory.daemons.items()}
-    yield from stakes(level, switch.plan(level, only=only), roles)
-
-
-def _what_was_missing(
-    switch: "KillSwitch", level: Level, pin: str | None, phrase: str | None
-) -> Iterator[Line]:
-    if switch.inventory.pin_hash is not None:
-        if pin is None and switch.needs_pin(level):
-            yield Line("With no terminal, the PIN comes from KILLSWITCH_PIN.")
-        if phrase is None and level is Level.ALL:
-            yield Line("With no terminal, the phrase comes from --confirm PHRASE.")
-    yield Line("`halt trading` needs no PIN.")

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from killswitch.inventory.discovery import PLACES, VARIABLE, absolute, find
+from killswitch.inventory.discovery import absolute, find
 from killswitch.model import UsageError
+from killswitch.paths import PLACES, VARIABLE
 
 
 def destination(asked: str | None) -> Path:

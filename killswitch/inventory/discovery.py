@@ -4,9 +4,7 @@ import os
 from pathlib import Path
 
 from killswitch.inventory.errors import InventoryError, Problem
-
-VARIABLE = "KILLSWITCH_INVENTORY"
-PLACES = ("~/.config/killswitch/killswitch.yaml", "/etc/killswitch/killswitch.yaml", "./killswitch.yaml")
+from killswitch.paths import PLACES, VARIABLE
 
 
 def find(path: str | os.PathLike[str] | None = None) -> tuple[Path, list[Path]]:

@@ -7,7 +7,7 @@ from killswitch import plan
 from killswitch.assets import covers, normalise
 from killswitch.inventory import Inventory
 from killswitch.model import Halt, Kind, Level
-from killswitch.switch import requests
+from killswitch.signing import new_id
 from killswitch.switch.rules import View
 
 
@@ -103,7 +103,7 @@ def _replacements(
     why = f"what remains of {halt.id}" + (f": {halt.reason}" if halt.reason else "")
     who = (wish.signed.actor, why, wish.signed.started_at)
     for part in (part for part in parts if part.level and _holds_anything(inventory, part)):
-        yield Halt(requests.new_id(), part.level, inventory.name, part.servers, part.assets, part.only, *who)
+        yield Halt(new_id(), part.level, inventory.name, part.servers, part.assets, part.only, *who)
 
 
 def _narrowed(halt: Halt, names: Sequence[str], servers: Container[str]) -> Halt:

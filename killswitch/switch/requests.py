@@ -1,7 +1,5 @@
 """Turns what a caller asked for into a Halt, or says why it makes no sense."""
 
-import getpass
-import os
 import time
 from collections.abc import Iterable
 
@@ -10,14 +8,10 @@ from killswitch.assets import normalise
 from killswitch.inventory import Inventory
 from killswitch.model import Halt, Level, UsageError
 from killswitch.remote.records import HALT_ID
+from killswitch.signing import login, new_id
 
 _LONGEST_TEXT = 2000
 """Gates read the record, so a long reason is cut. It is no cause to refuse a halt."""
-
-
-def new_id() -> str:
-    """An id that sorts by time, and that two controllers will not both pick."""
-    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
 
 
 def timestamp(when: float | None = None) -> str:
@@ -77,12 +71,3 @@ def halt(
     servers = plan.select(inventory, only).servers
     who = (signed.actor, signed.reason, signed.started_at)
     return Halt(halt_id or signed.id, level, inventory.name, servers, assets, only, *who)
-
-
-def login() -> str:
-    """The person at the keyboard, as `user@host`."""
-    try:
-        user = os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # A container's uid may have no name.
-        user = str(os.getuid())
-    return f"{user}@{os.uname().nodename.partition('.')[0]}"

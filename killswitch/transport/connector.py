@@ -6,6 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Hashable
 from typing import TYPE_CHECKING
 
+from killswitch import headstart
 from killswitch.transport import causes
 from killswitch.transport.engines import LazyAsyncSsh, Router
 from killswitch.transport.openssh import OpenSsh
@@ -36,6 +37,7 @@ class Connector:
         self._inventory = inventory
         self._lasting = lasting
         self._few = servers <= HANDFUL and not lasting
+        self._untried = set(inventory.servers)
         self._environment = inventory.child_environment()
         self._config_file = os.environ.get("KILLSWITCH_SSH_CONFIG") or None
         self._scope = Scope()
@@ -48,6 +50,7 @@ class Connector:
 
     async def open(self, server: "Server", timeout: float) -> Shell:
         """Wait for the server's turn, and then up to `timeout` seconds for `sh -s` to be running."""
+        self._untried.discard(server.name)
         if not self._scope.closed:
             task = self._scope.spawn(self._open(server, timeout))
             try:
@@ -63,6 +66,11 @@ class Connector:
     def close(self) -> None:
         """Abort every login and hang up every shell, at once."""
         self._scope.close()
+        inventory, commands = self._inventory, self._openssh.direct.values()
+        # A `before` hook may be what opens the way to the servers.
+        needs_hook = any(hook.when == "before" for hook in inventory.hooks.values())
+        if commands and self._few and not (self._untried or needs_hook):
+            headstart.remember(inventory.path, inventory.digest, inventory.secret_names, commands)
 
     async def _open(self, server: "Server", timeout: float) -> Stream:
         try:

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from killswitch import headstart
 from killswitch.transport import causes
 from killswitch.transport.master import Borrowed, Master, Shared
 from killswitch.transport.patterns import algorithms
@@ -58,13 +59,12 @@ class _Denied(Unreachable):
 class OpenSsh:
     def __init__(self, environment: Mapping[str, str], config_file: str | None, scope: Scope, lasting: bool):
         self.program = shutil.which("ssh", path=environment.get("PATH"))
-        self._environment = {**environment, "SSH_ASKPASS_REQUIRE": "never"}
-        # ssh runs a ProxyCommand with $SHELL, and a service account's refuses to run anything.
-        if environment.get("SHELL", "").endswith(("/nologin", "/false")):
-            self._environment["SHELL"] = "/bin/sh"
+        self._environment = headstart.for_ssh(environment)
         self._config = ["-F", config_file] if config_file else []
         self._scope = scope
         self._lasting = lasting
+        self.direct: dict[Request, Sequence[str]] = {}
+        """The logins that worked at the first try, with no bastion to share."""
 
     async def settings(self, request: Request) -> Options:
         """What `ssh -G` says."""
@@ -114,11 +114,14 @@ class OpenSsh:
         turn.busy()
         options = [*overrides(target), *self._proxy(target, via)]
         shortcuts = _shortcuts(target)
+        usual = len(shortcuts)
         while not await (process := start([*options, *shortcuts.values()])).greet():
             obstacle = next((sign for sign in shortcuts if sign.search(process.complaints)), None)
             if not obstacle:
                 raise _failure(target, process)
             del shortcuts[obstacle]
+        if len(shortcuts) == usual and not (via or target.request.is_bastion):
+            self.direct[target.request] = process.command
         return process
 
     async def _users_master(self, target: Target) -> str:

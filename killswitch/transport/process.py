@@ -5,10 +5,10 @@ import contextlib
 import os
 import re
 import signal
-import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, cast
 
+from killswitch import headstart
 from killswitch.threads import in_thread
 from killswitch.transport.shell import Stream
 
@@ -23,17 +23,8 @@ class Process(Stream):
         super().__init__()
         self._loop = asyncio.get_running_loop()
         self._unsent = bytearray()
-        # In a session of its own, Ctrl-C does not reach it and it has no terminal to prompt on.
-        self._child = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            env=environment,
-            cwd=cwd,
-            start_new_session=True,
-        )
+        self.command = command
+        self._child = headstart.start(command, environment, cwd)
         self._pipes = cast("list[IO[bytes]]", [self._child.stdin, self._child.stdout, self._child.stderr])
         self._stdin, stdout, stderr = (pipe.fileno() for pipe in self._pipes)
         self._sinks = {stdout: self.feed, stderr: self.feed_errors}

@@ -1,7 +1,5 @@
 """The fast path repeats a few decisions of the ordinary one, which must not drift apart."""
 
-import re
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +8,6 @@ from killswitch.cli import _app, _fast, halt
 from killswitch.inventory import discovery
 from killswitch.report.lines import plain
 from killswitch.report.readiness import readiness_lines
-from killswitch.switch import requests
 
 _PIECES = [
     *(
@@ -70,18 +67,7 @@ def test_whatever_the_fast_path_reads_the_ordinary_parser_reads_alike(before, be
     }
 
 
-@pytest.mark.parametrize(
-    "names", [(), ("USER",), ("USER", "LOGNAME"), ("LOGNAME", "SUDO_USER"), ("USERNAME",)]
-)
-def test_it_names_the_actor_and_the_halt_as_the_switch_does(monkeypatch, names):
-    for name in ("SUDO_USER", "LOGNAME", "USER", "LNAME", "USERNAME"):
-        monkeypatch.setenv(name, name.lower() if name in names else "")
-    assert _fast.actor() == requests.signature(None, "").actor
-    assert re.sub("[0-9a-f]", "0", _fast.new_id()) == re.sub("[0-9a-f]", "0", requests.new_id())
-
-
 def test_it_finds_the_inventory_that_the_ordinary_path_would(monkeypatch, tmp_path):
-    assert _fast.PLACES == discovery.PLACES
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".config/killswitch").mkdir(parents=True)
