@@ -10,14 +10,14 @@ trap 'exit 1' HUP INT TERM
 unset PYTHONDONTWRITEBYTECODE
 
 core=
-for name in model assets text threads paths plan switch remote transport actions journal gate session; do
+for name in model assets text threads paths signing headstart plan switch remote transport actions journal gate session; do
     core="$core,killswitch/$name.py,killswitch/$name/*"
 done
 
 run() {
     stage=$1
     shift
-    "$bin/pytest" -q -n "$workers" --dist worksteal --durations 15 --cov --cov-report= --junitxml "$reports/$stage.xml" "$@" ||
+    "$bin/pytest" -q -n "$workers" --dist worksteal --durations 10 --junitxml "$reports/$stage.xml" "$@" ||
         failed="$failed, $stage tests"
 }
 
@@ -33,9 +33,15 @@ floor() {
 }
 
 # The safety tests go first, so that nothing else can count towards the core's floor.
-run safety tests/safety
+run safety tests/safety --cov --cov-report=
 floor "the safety core" 100 --include "${core#,}"
-run other tests --ignore tests/safety --cov-append
+
+# These start the command thousands of times, and tracing it would double their time.
+journeys="tests/acceptance tests/faults tests/managers tests/packaging tests/playbooks"
+# shellcheck disable=SC2046,SC2086
+run other tests $(printf -- '--ignore=%s ' tests/safety $journeys) --cov --cov-report= --cov-append
 floor "the whole package" 90
+# shellcheck disable=SC2086
+run journey $journeys
 
 [ -z "$failed" ] || { echo "FAILED: ${failed#, }"; exit 1; }

@@ -12,7 +12,7 @@ import pytest
 
 from killswitch.cli import main
 from killswitch.demo.fleet import DemoError, DemoFleet, running
-from tests.fleet import needs, wait_until
+from tests.fleet import needs, untraced, wait_until
 
 DEMO = [sys.executable, "-m", "killswitch", "demo"]
 
@@ -53,7 +53,7 @@ def test_the_demo_needs_no_root_and_leaves_the_users_things_alone(temp, tmp_path
     # Python and the checkout may be in a folder that only root can enter.
     reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
     nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", *reading]
-    environment = {name: value for name, value in os.environ.items() if "COVERAGE" not in name} | personal
+    environment = untraced(os.environ) | personal
 
     done = subprocess.run([*nobody, *DEMO], env=environment, cwd=home, capture_output=True, text=True)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.faults.__main__ import NEEDS
 from tests.faults.judge import Judge, Violation
-from tests.fleet import needs
+from tests.fleet import needs, untraced
 from tests.fleet.firm import Firm
 from tests.fleet.server import CHECKOUT
 
@@ -18,9 +18,8 @@ pytestmark = needs(*NEEDS)
 @pytest.mark.timeout(600)
 def test_a_short_campaign_finds_no_violation():
     command = [sys.executable, "-m", "tests.faults", "--seed", "1", "--scenarios", "10"]
-    untraced = {key: value for key, value in os.environ.items() if not key.startswith("COVERAGE")}
 
-    done = subprocess.run(command, cwd=CHECKOUT, env=untraced, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=CHECKOUT, env=untraced(os.environ), capture_output=True, text=True)
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert "10 scenarios, 0 with a violation" in done.stdout

@@ -1,6 +1,6 @@
 """Real servers on one machine, for tests and benchmarks. docs/testing.md describes them."""
 
-from tests.fleet.controller import Controller, Run
+from tests.fleet.controller import Controller, Run, untraced
 from tests.fleet.daemons import Daemon
 from tests.fleet.fleet import PHRASE, PIN, Fleet
 from tests.fleet.needs import needs, require
@@ -22,5 +22,6 @@ __all__ = [
     "enter_sandbox",
     "needs",
     "require",
+    "untraced",
     "wait_until",
 ]

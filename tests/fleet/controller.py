@@ -95,3 +95,8 @@ class Controller:
 
     def status(self, *arguments):
         return self.run("status", *arguments, "--json")
+
+
+def untraced(environment):
+    """The same, but a Python started in it is not measured for coverage."""
+    return {name: value for name, value in environment.items() if not name.startswith("COVERAGE")}

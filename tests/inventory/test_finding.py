@@ -10,6 +10,7 @@ import pytest
 
 import killswitch
 from killswitch.inventory import InventoryError, discovery, find, has_last_good, load
+from tests.fleet import untraced
 
 GOOD = (
     "name: good\nservers: {a: {identity_file: key}}\ndaemons: {d: {servers: a, role: agent, process: ^/x}}\n"
@@ -129,7 +130,8 @@ def test_copies_are_private_and_hold_nothing_from_the_environment(files, monkeyp
 def test_an_unchanged_file_loads_without_yaml_or_pydantic_until_the_code_changes(files, tmp_path):
     def probe():
         run = [sys.executable, "-c", PROBE, files.path]
-        return subprocess.run(run, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.split()
+        # Traced, the copy would count as a second package that is hardly tested.
+        return subprocess.check_output(run, cwd=tmp_path, env=untraced(os.environ), text=True).split()
 
     shutil.copytree(Path(killswitch.__file__).parent, tmp_path / "killswitch")
     files.path.write_text(GOOD)

@@ -10,7 +10,7 @@ import pexpect
 import pytest
 
 from killswitch.serve import wire
-from tests.fleet import PHRASE, PIN, Controller, wait_until
+from tests.fleet import PHRASE, PIN, Controller, untraced, wait_until
 from tests.fleet.controller import COMMAND
 from tests.fleet.processes import signal_all
 from tests.notify.receiver import Receiver
@@ -35,18 +35,13 @@ def bot(fleet):
     return fleet.server("a").daemon("bot")
 
 
-def uncovered(environment):
-    """Coverage would load half the standard library into the process."""
-    return {name: value for name, value in environment.items() if not name.startswith("COVERAGE_")}
-
-
 def test_an_armed_halt_needs_no_login_no_import_and_no_open_port(fleet, controller, serve, bot):
     write_inventory(fleet, bot)
     running = serve(until="armed: 1 of 1 servers")
     logins = bot.server.log.read_text().count(LOGIN)
 
     def python(*arguments):
-        environment = uncovered(controller.environment())
+        environment = untraced(controller.environment())
         return subprocess.run(
             [sys.executable, "-c", *arguments], env=environment, capture_output=True, text=True
         )
