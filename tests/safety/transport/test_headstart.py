@@ -100,7 +100,7 @@ def test_nothing_begins_ahead_of_a_before_hook(desk):
     assert not desk.begins_any()
 
 
-def test_the_command_connects_early_only_where_no_guard_can_refuse(desk, controller):
+def test_the_command_connects_early_only_where_no_guard_can_refuse(desk, controller, monkeypatch):
     desk.write()
     controller.status()
     desk.take_logins()
@@ -108,6 +108,7 @@ def test_the_command_connects_early_only_where_no_guard_can_refuse(desk, control
     controller.run("halt", "trading", "--dry-run").expect(0)
     controller.halt("trading", "--only", "nowhere").expect(2)
     assert desk.take_logins() == []
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # Coverage would import everything first.
     run = controller.halt("trading", env={"PYTHONPROFILEIMPORTTIME": 1}).expect(0)
     assert (desk.bot.gone, len(desk.take_logins())) == (True, 1)
     imports = [line.rpartition("|")[2].strip() for line in run.stderr.splitlines()]
