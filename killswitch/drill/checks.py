@@ -18,7 +18,7 @@ async def run(context: Context, halt: Halt, pin: str | None, timeline: Timeline)
     """Put a step on the timeline for each check."""
     inventory, planned = context.inventory, plan.make(context.inventory, halt)
     timeline.warnings += planned.warnings
-    for step in (*planned.faults, *controller.notifiers(inventory)):
+    for step in (*planned.faults, *controller.emptiness(inventory), *controller.notifiers(inventory)):
         timeline.put(step)
 
     async def put(checking: Awaitable[Step]) -> None:

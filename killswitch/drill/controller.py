@@ -7,7 +7,7 @@ from killswitch.actions import hooks
 from killswitch.drill import passes
 from killswitch.drill.result import check
 from killswitch.inventory import Inventory, MissingSecret
-from killswitch.model import Kind, Level, Status, Step
+from killswitch.model import Kind, Level, Role, Status, Step
 from killswitch.report.folding import names
 from killswitch.serve.asking import arming
 from killswitch.switch import guards
@@ -79,6 +79,14 @@ def notifiers(inventory: Inventory) -> Iterator[Step]:
             yield check(f"notifier {name}", None, str(error))
         else:
             yield check(f"notifier {name}", None, "", "its secrets are set")
+
+
+def emptiness(inventory: Inventory) -> Iterator[Step]:
+    """A new inventory has its daemons in comments, and a pass would call it ready."""
+    stoppable = any(daemon.role is not Role.PROTECTED for daemon in inventory.daemons.values())
+    if not (stoppable or inventory.venues or inventory.registries or inventory.env_files or inventory.hooks):
+        flaw = "no halt would stop anything; list what runs on the servers under `daemons`, each with a role"
+        yield check("daemons", None, flaw)
 
 
 def strangers(hosts: Sequence[str], source: str) -> list[Step]:

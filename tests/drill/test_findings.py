@@ -73,7 +73,7 @@ def test_a_state_folder_that_would_not_take_a_halt_is_found(fleet, controller, t
     file.write(STATE, "")
     private.run(f"mkdir -m 700 {STATE}")
     odd.write(f"{STATE}/halts/notes.json", "")
-    fleet.inventory()
+    fleet.inventory(daemons={"bot": entry(good.daemon("bot"))})
 
     run = drill(controller)
 

@@ -71,6 +71,16 @@ def test_a_level_checks_only_what_it_needs_and_status_tells_of_the_last_pass(fle
     assert [(one["event"], one["success"]) for one in events] == [("drill", False), ("drill", True)]
 
 
+def test_an_inventory_that_would_stop_nothing_does_not_pass(fleet, controller):
+    bot = fleet.server("one").daemon("bot")
+    for daemons in ({}, {"bot": entry(bot, "protected")}):
+        fleet.inventory(daemons=daemons)
+        assert_says(failures(drill(controller)), {"daemons": "no halt would stop anything"})
+
+    fleet.inventory(daemons={"bot": entry(bot)})
+    drill(controller).expect(0)
+
+
 def test_what_is_wrong_on_the_controller_is_found(fleet, controller, tmp_path):
     server = fleet.server("a")
     (tmp_path / "hosts.ini").write_text(f"[bots]\nalias ansible_host={server.address}\nnew[1:2]\n")

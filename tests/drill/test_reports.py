@@ -76,12 +76,12 @@ def test_the_page_loads_nothing_keeps_text_as_text_and_draws_the_stages_in_order
 
 
 def test_a_refusal_is_a_failure_in_junit_and_a_lost_report_fails_a_good_drill(fleet, controller, tmp_path):
-    fleet.server("a")
-    fleet.inventory()
+    fleet.inventory(daemons={"bot": entry(fleet.server("a").daemon("bot"))})
 
     live(controller, "--junit", tmp_path / "drill.xml", "--report", tmp_path / "drill.html").expect(3)
     assert "live_drills" in ElementTree.parse(tmp_path / "drill.xml").find(".//failure").text
     assert "REFUSED" in (tmp_path / "drill.html").read_text()
+    drill(controller).expect(0)
     assert "was not written" in drill(controller, "--junit", "/dev/full").expect(1).stderr
 
 
