@@ -66,6 +66,8 @@ def _title(entry: Entry) -> str:
     event = str(entry.get("event")).replace("_", " ")
     if event in ("dry run", "refused") and entry.get("action"):
         event = f"{entry['action']} ({event})"
+    elif event == "drill":
+        event = "live drill" if entry.get("live") else "drill (checks only)"
     level = next((level for level in Level if level and level == entry.get("level")), None)
     return f"{event}: {level.title}" if level else event
 
@@ -78,5 +80,7 @@ def _outcome(entry: Entry) -> list[Line]:
         lines = []
     if error := entry.get("error"):
         return [*lines, Line(str(error), Tone.BAD)]
+    if entry.get("event") == "drill" and entry.get("success"):
+        return [Line("passed", Tone.GOOD)]
     succeeded = entry.get("success") and not entry.get("dry_run")
     return lines or ([Line("succeeded", Tone.GOOD)] if succeeded else [])

@@ -67,6 +67,18 @@ def test_a_dry_run_is_never_logged_as_a_release():
     assert plain(audit_lines([entry | {"released": ["h1"]}])) == "Z resume (dry run)\n  would release h1"
 
 
+def test_a_drill_is_not_mistaken_for_a_halt():
+    entry = {"at": "", "event": "drill", "level": 4, "dry_run": True, "success": True}
+    failed = entry | {"live": True, "dry_run": False, "success": False, "error": "too slow"}
+
+    assert plain(audit_lines([entry, failed])).split("\n") == [
+        "Z drill (checks only): full stop",
+        "  passed",
+        "Z live drill: full stop",
+        "  too slow",
+    ]
+
+
 def test_the_timeline_folds_what_servers_did_in_the_same_second():
     entry = {"at": "2026-01-02T03:04:05Z", "halt_id": "h1", "event": "stopped", "detail": "bot"}
     entries = [entry | {"server": "a1"}, entry | {"server": "a2"}, entry | {"server": "a1", "detail": "api"}]
