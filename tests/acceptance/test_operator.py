@@ -140,3 +140,6 @@ def test_the_fleet_log_is_one_timeline_of_every_controller(firm, controller, col
     assert "it spread" in screen
     assert "scout" in screen
     assert "bad feed" not in screen
+    undone = {(e["halt_id"], e["detail"]) for e in entries if e["event"] == "undo"}
+    assert {(first, "btc: done"), (second, "scout: done")} <= undone
+    assert (first, "scout: done") not in undone

@@ -160,5 +160,8 @@ ks_log() {
     ks_action=${ks_releasing:+resume}
     ks_encode 1 "$((ks_epoch + ks_clock / 100))" "${ks_action:-halt}" "$name" "$1" "$2"
     set -- "$ks_line."
-    for ks_id in ${ks_releasing:-$ks_halt}; do ks_append "$ks_dir/history/$ks_id.log" "$1"; done
+    for ks_id in ${ks_releasing:-$ks_halt}; do
+        # Of the halts that one resume releases, only some held this target.
+        case ${ks_releasing:+$notes} in '' | *".$ks_id."*) ks_append "$ks_dir/history/$ks_id.log" "$1" ;; esac
+    done
 }
