@@ -145,7 +145,7 @@ class Enforcer:
             where = f" on {', '.join(halt.only)}" if halt.only else ""
             text = f"found the {halt.level.title} {halt.id}{where}, by {halt.actor or 'someone unknown'}"
             self._log("halt_found", f"{text}: {halt.reason}" if halt.reason else text, halt_id=halt.id)
-        for halt_id in self._view.dropped:
+        for halt_id in (halt_id for halt_id in self._view.dropped if halt_id not in earlier.dropped):
             self._log("release_found", f"most servers have released {halt_id}", halt_id=halt_id)
 
     def _judge(self, name: str, watch: _Watch) -> None:

@@ -83,6 +83,20 @@ async def test_a_resume_from_elsewhere_stands_even_when_the_server_that_it_misse
     assert (switch.active_level, len(held(fleet["c"])), held(fleet["a"])) == (Level.NONE, 1, [])
 
 
+async def test_a_resume_that_leaves_nothing_behind_is_logged_once(fleet, serving, monkeypatch, tmp_path):
+    fleet.server("a")
+    monkeypatch.setattr("killswitch.switch.enforcing._IDLE_JOURNAL", 10**6)
+    switch = switch_for(fleet)
+    succeeded(await switch.halt_async(Level.TRADING))
+    serve = await serving(switch)
+    await serve.rounds(2)
+
+    succeeded(await elsewhere(switch, monkeypatch, tmp_path).resume_async())
+    await (await serve.says("most servers have released")).rounds()
+
+    assert len(serve.said("most servers have released")) == 1
+
+
 async def test_one_servers_release_frees_only_that_server(fleet, serving):
     freed, second, third = bots(fleet, "a", "b", "c")
     switch = switch_for(fleet, freed, second, third)
