@@ -1,6 +1,6 @@
 """Mutation testing of the plan and the switch: python -m tests.mutants [--sample N] [--match REGEX]
 
-It works on copies of the checkout. Each mutant faces the safety tests that run its line, quickest first.
+It works on copies of the checkout. Each mutant faces some of the safety tests that run its line.
 """
 
 import argparse
@@ -46,6 +46,16 @@ def survey(folder):
     }
 
 
+def opponents(mutant, running):
+    """The two quickest tests, then those with most to do nearby that few other tests do."""
+    tests, bearing = running.get((mutant.path, mutant.line), []), collections.Counter()
+    for (path, line), others in running.items():
+        if path == mutant.path:
+            for test in others:
+                bearing[test] += 1 / len(others) / (3 + abs(line - mutant.line))
+    return tests[:2] + sorted(tests[2:], key=bearing.__getitem__, reverse=True)
+
+
 def sources():
     return ["killswitch/plan.py", *sorted(map(str, Path("killswitch/switch").glob("*.py")))]
 
@@ -81,7 +91,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sample", type=int, help="try only this many, chosen with a fixed seed")
     parser.add_argument("--match", default="", help="try only those whose FILE:LINE matches")
-    parser.add_argument("--tests", type=int, default=25, help="the most tests that one mutant faces")
+    parser.add_argument("--tests", type=int, default=14, help="the most tests that one mutant faces")
     options = parser.parse_args()
     enter_sandbox()
     os.chdir(CHECKOUT)
@@ -91,7 +101,7 @@ def main():
     caught = 0
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("fork").Pool(5) as pool:
         running = survey(Path(folder))
-        trials = [(one, running.get((one.path, one.line), [])[: options.tests]) for one in chosen]
+        trials = [(one, opponents(one, running)[: options.tests]) for one in chosen]
         for mutant in (mutant for mutant, tests in trials if not tests):
             print(f"NOT RUN {mutant}")
         trials = [trial for trial in trials if trial[1]]
