@@ -1,6 +1,8 @@
 import asyncio
 import json
 
+import pytest
+
 from killswitch import Level
 from killswitch.model import Halt
 from killswitch.remote import records
@@ -231,3 +233,38 @@ async def test_a_release_that_lands_just_before_the_mending_wins(fleet, serving,
     await serve.says("most servers have released")
     assert bot.running
     assert not serve.said("came back")
+
+
+@pytest.mark.parametrize("doubt", ["a resume has begun", "one server's word"])
+async def test_orders_stay_when_a_respawn_is_stopped_under_a_halt_in_doubt(
+    fleet, serving, monkeypatch, doubt
+):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    bot = bots(fleet, "a", "b", "c")[0]
+    with Binance() as venue:
+        switch = switch_for(fleet, bot, venues={"main": venue.entry()})
+        halt = Halt("h", Level.TRADING if "resume" in doubt else Level.ALL, "test", ("a", "b", "c"))
+        if "resume" in doubt:
+            switch.journal.add(halt)
+            plant(fleet["b"], halt)
+            fleet["c"].write(f"{STATE}/released/h.json", "")
+        plant(fleet["a"], halt)
+        bot.kill()
+        serve = await (await serving(switch)).says("venues ready")
+        await serve.rounds(2)
+        venue.place("BTC")
+        revive(bot)
+        await (await serve.says("stopped bot-a")).rounds(10)
+        assert (len(venue.open), serve.said("went through")) == (1, [])
+
+
+async def test_a_respawn_under_two_halts_is_stopped_once(fleet, serving):
+    (bot,) = bots(fleet, "a")
+    switch = switch_for(fleet, bot)
+    succeeded(await switch.halt_async(Level.ASSET, assets="BTC"))
+    succeeded(await switch.halt_async(Level.TRADING))
+    serve = await serving(switch)
+    revive(bot)
+    await (await serve.says("stopped bot-a")).rounds()
+    assert (bot.gone, len(serve.said("came back"))) == (True, 1)

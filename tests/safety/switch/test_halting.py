@@ -240,3 +240,34 @@ def test_a_gate_cannot_spare_a_daemon_when_the_record_is_not_written(fleet):
     with server.read_only():
         switch_for(fleet, entries={"bot": entry(bot.wait_until_up(), gated=True)}).halt(1, assets="BTC")
     assert bot.gone
+
+
+def test_wait_retries_a_step_of_the_controllers_own(fleet, bots, tmp_path):
+    hooks = {
+        "flaky": {"level": 2, "run": f"test -e {tmp_path}/tried || {{ touch {tmp_path}/tried; false; }}"}
+    }
+    assert step(succeeded(switch_for(fleet, *bots, hooks=hooks).halt(2, wait=True)), "flaky").status == "done"
+
+
+def test_a_fence_is_no_hold_and_a_retired_server_is_never_fenced(fleet, bots, tmp_path):
+    fenced = {**DOWN, "fence": {"run": f"touch {tmp_path}/$KILLSWITCH_SERVER", "verify": "true"}}
+    result = switch_for(fleet, *bots, servers={"a": fenced, "b": {**fenced, "retired": "sold"}}).halt(2)
+    assert [(tmp_path / name).exists() for name in "ab"] == [True, False]
+    assert (step(result, "bot-a").status, step(result, "bot-a").held) == ("done", False)
+
+
+def test_the_last_sweep_of_a_venue_waits_for_a_trader_that_shares_its_server(fleet, monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    server = fleet.server("a")
+    bot, agent = server.daemon("bot", "stubborn"), server.daemon("agent")
+
+    def trade_to_the_end(reported):
+        if reported.name == "bot":
+            venue.place("BTC")
+
+    with Binance() as venue:
+        venues = {"main": venue.entry(orders="all", timeout="60s")}
+        switch = switch_for(fleet, bot, entries={"agent": entry(agent, "agent")}, venues=venues)
+        succeeded(switch.halt(3, pin=PIN, on_step=trade_to_the_end))
+        assert venue.open == set()

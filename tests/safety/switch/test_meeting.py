@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from killswitch import UsageError
-from killswitch.switch import guards
+from killswitch.switch import guards, kept, releasing
 from tests.safety.rig import (
     DOWN,
     FULL_STOP,
@@ -112,3 +112,54 @@ def test_a_fence_does_not_vouch_for_a_daemon_that_is_not_on_that_server(fleet, b
     fence, timing = {"run": "true", "verify": "true"}, {"grace": "10ms", "deadline": "3s"}
     result = switch_for(fleet, entries=entries, servers={"a": {"fence": fence}}, timing=timing).halt(2)
     assert [one.name for one in result.failures] == ["misplaced"]
+
+
+@pytest.mark.parametrize("undo", ["daemon", "hook"])
+async def test_a_resume_says_that_a_halt_has_overtaken_it(fleet, bot, tmp_path, monkeypatch, undo):
+    hooks = {"flag": {"level": 2, "run": "true", "undo": "true"}}
+    switch = switch_for(fleet, bot) if undo == "daemon" else switch_for(fleet, hooks=hooks)
+    await switch.halt_async(2)
+
+    async def halt_meanwhile(*_):
+        monkeypatch.undo()
+        succeeded(await elsewhere(switch, monkeypatch, tmp_path).halt_async(2))
+
+    monkeypatch.setattr(guards, "check_pin", halt_meanwhile)
+    result = await switch.resume_async()
+    assert (result.active_level, bot.gone) == (2, undo == "daemon")
+    assert "a new halt arrived during the resume, and stands" in result.warnings[0]
+    assert [one.detail.partition(":")[0] for one in result.failures] == ["not undone"] * (undo == "hook")
+
+
+async def test_what_remains_and_what_is_owed_are_journaled_before_a_resume_acts(fleet, bot, monkeypatch):
+    hooks, seen = {"flag": {"level": 3, "run": "true", "undo": "true"}}, []
+    switch, hold = switch_for(fleet, bot, hooks=hooks), releasing.hold_the_rest
+    await switch.halt_async(3, pin=PIN)
+
+    async def look_first(*arguments):
+        levels = sorted(halt.level for halt in switch.journal.active())
+        seen.append((levels, list(kept.Owed.read(switch.journal).hooks)))
+        return await hold(*arguments)
+
+    monkeypatch.setattr(releasing, "hold_the_rest", look_first)
+    succeeded(await switch.resume_async(to=2, pin=PIN))
+    assert seen == [([2, 3], ["flag"])]
+
+
+def test_a_retired_server_does_not_release_a_halt_for_those_that_are_silent(fleet, bot):
+    fleet.server("b")
+    switch_for(fleet, bot).halt(2)
+    result = switch_for(fleet, bot, servers={"a": DOWN, "b": {**DOWN, "retired": "sold"}}).resume()
+    assert (result.released, result.active_level) == ((), 2)
+
+
+def test_a_missed_server_is_owed_its_release_until_that_is_verified(fleet, bot):
+    other = fleet.server("b")
+    halt_id = switch_for(fleet, bot).halt(2).halt_id
+    switch_for(fleet, bot, servers={"b": DOWN}).resume()
+    switch = switch_for(fleet, bot)
+    with other.read_only():
+        assert switch.resume().released == ()
+    assert kept.Owed.read(switch.journal).servers == {"b": [halt_id]}
+    assert succeeded(switch.resume()).released == (halt_id,)
+    assert kept.Owed.read(switch.journal).servers == {}

@@ -157,3 +157,9 @@ def test_an_empty_name_among_the_assets_to_release_is_refused():
     assert requests.assets_to_release(["BTC,ETH"]) == ("BTC", "ETH")
     with pytest.raises(UsageError, match="empty"):
         requests.assets_to_release(["BTC", "-"])
+
+
+def test_left_running_names_only_traders_that_the_halt_passes_over_on_its_own_servers(planning):
+    assert planning(2).left_running == ()
+    assert planning(1, assets="BTC-USD", only="t2").left_running == ()
+    assert planning(1, assets="BTC-USD", only="t1").left_running == ("eth",)
