@@ -259,12 +259,33 @@ async def test_orders_stay_when_a_respawn_is_stopped_under_a_halt_in_doubt(
         assert (len(venue.open), serve.said("went through")) == (1, [])
 
 
-async def test_a_respawn_under_two_halts_is_stopped_once(fleet, serving):
+async def test_a_respawn_under_two_halts_is_stopped_once_by_the_higher(fleet, serving):
     (bot,) = bots(fleet, "a")
     switch = switch_for(fleet, bot)
     succeeded(await switch.halt_async(Level.ASSET, assets="BTC"))
-    succeeded(await switch.halt_async(Level.TRADING))
+    highest = succeeded(await switch.halt_async(Level.TRADING)).halt_id
     serve = await serving(switch)
     revive(bot)
     await (await serve.says("stopped bot-a")).rounds()
-    assert (bot.gone, len(serve.said("came back"))) == (True, 1)
+    await serve.stop()
+    logged = [one["halt_id"] for one in switch.journal.read_log(None) if one["event"] == "respawn_stopped"]
+    assert (bot.gone, logged) == (True, [highest])
+
+
+@pytest.mark.parametrize("role", ["trading", "agent"])
+async def test_orders_are_cancelled_again_only_if_a_trader_was_among_the_stopped(
+    fleet, serving, monkeypatch, role
+):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    (bot,) = bots(fleet, "a")
+    other, idle = fleet["a"].daemon("other"), fleet["a"].daemon("idle", start=False)
+    entries = {bot.name: entry(bot, role), "other": entry(other, "agent")}
+    with Binance() as venue:
+        switch = switch_for(fleet, idle, entries=entries, venues={"main": venue.entry()})
+        serve = await (await serving(switch, on_its_way=0)).says("venues ready")
+        venue.place("BTC")
+        switch.journal.add(Halt("h", Level.AGENTS, "test", ("a",)))
+        await serve.says("a lacked the agent freeze h; stopped bot-a, other")
+        await (serve.says("went through main again") if role == "trading" else serve.rounds(10))
+        assert len(venue.open) == (role == "agent")
