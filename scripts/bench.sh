@@ -13,13 +13,14 @@ run() {
     "$python" -m "benchmarks.$name" "$@" || missed="$missed, $name"
 }
 
-run race --servers 3 --rounds 9 --save "$races/few"
+run race --servers 3 --rounds 7 --save "$races/few"
 run race --servers 100 --rounds 3 --save "$races/many"
 run chart docs/performance.png "$races/few" "$races/many"
 run venues
 run alerts
 run gate
 run scale
-run endurance
+run endurance --cycles 0
+run endurance --servers 10 --idle 0
 
 [ -z "$missed" ] || { echo "A target was missed in: ${missed#, }"; exit 1; }

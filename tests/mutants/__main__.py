@@ -131,6 +131,9 @@ def main():
     with tempfile.TemporaryDirectory() as name, multiprocessing.get_context("fork").Pool(5) as pool:
         folder = Path(name)
         running = survey(folder)
+        every_test = sorted({test for tests in running.values() for test in tests})
+        broken = pool.map(functools.partial(fails, folder, []), [every_test[at::5] for at in range(5)])
+        assert not any(broken), "a test fails in a copy with no mutant, so every mutant would look caught"
 
         def survivors(trials):
             pool.map(functools.partial(hunt, folder), trials, chunksize=1)

@@ -41,6 +41,7 @@ async def test_they_see_what_started_after_them_and_are_replaced_and_leave_with_
     server = fleet.server("a", **options)
     bot = server.daemon("bot", "leaky", start=False)
     slow = {"servers": "a", "role": "trading", "command": {"stop": "true", "status": "sleep 0.3; exit 3"}}
+    temporary = os.listdir(server.path("/tmp"))  # It holds the checkout, if that lies under /tmp.
     async with armed(switch_for(fleet, entries={"bot": entry(bot), "slow": slow}).inventory) as switch:
         for _ in range(2):
             await until(lambda: len(scanners(server)) == 2)
@@ -49,7 +50,7 @@ async def test_they_see_what_started_after_them_and_are_replaced_and_leave_with_
             assert step(succeeded(await switch.halt_async(2)), "bot").status == "done"
             assert (bot.gone, waiting & set(scanners(server))) == (True, set())
     await until(lambda: not scanners(server) and not server.pids("^sh -s"))
-    assert os.listdir(server.path("/tmp")) == []
+    assert os.listdir(server.path("/tmp")) == temporary
 
 
 @pytest.mark.parametrize("fault", ["killed", "no temp folder"])
