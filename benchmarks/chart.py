@@ -14,7 +14,7 @@ def draw(axes, race):
     names = sorted(race["deaths"], key=race["deaths"].get, reverse=True)
     times = [race["deaths"][name] for name in names]
     colours = ["#c2410c" if name.startswith("killswitch") else "#94a3b8" for name in names]
-    axes.bar_label(axes.barh(names, times, color=colours), [f"{time:.3g} s" for time in times], padding=3)
+    axes.bar_label(axes.barh(names, times, color=colours), [f"{time:.3f} s" for time in times], padding=3)
     axes.set(
         title=f"{race['servers']} servers", xlim=(0, max(times) * 1.2), xlabel="seconds to the last death"
     )
