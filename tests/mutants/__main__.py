@@ -1,7 +1,6 @@
 """Mutation testing of the plan and the switch: python -m tests.mutants [--sample N] [--match REGEX]
 
-It works on copies of the checkout. Each mutant first faces a few of the safety tests that run its line.
-The survivors then face all of them, many at a time.
+It works on copies of the checkout. Each mutant faces some of the safety tests that run its line.
 """
 
 import argparse
@@ -22,11 +21,11 @@ import pytest
 
 from tests.fleet import enter_sandbox
 from tests.fleet.server import CHECKOUT
-from tests.mutants.changes import mutants, mutate
+from tests.mutants.changes import mutants
 
 SUITES = [f"tests/safety/{name}" for name in ("switch", "armed", "driver", "fence", "hooks")]
 SUITES += ["tests/safety/venues/test_halt.py"]
-PATIENCE = 25
+PATIENCE = 40
 
 
 def survey(folder):
@@ -61,48 +60,22 @@ def sources():
     return ["killswitch/plan.py", *sorted(map(str, Path("killswitch/switch").glob("*.py")))]
 
 
-def fails(folder, group, tests):
-    """Whether one of the tests fails with all these mutants in place."""
+def is_caught(folder, trial):
+    """With no mutant, whether the tests fail by themselves."""
+    mutant, tests = trial
     copy = folder / str(os.getpid())
     if not copy.exists():
         shutil.copytree(CHECKOUT, copy, ignore=shutil.ignore_patterns(".*"))
-    originals = {one.path: (copy / one.path).read_text() for one in group}
-    for path, original in originals.items():
-        (copy / path).write_text(mutate(original, [one for one in group if one.path == path]))
+    if mutant:
+        original = (copy / mutant.path).read_text()
+        (copy / mutant.path).write_text(mutant.apply(original))
     if not (child := os.fork()):
         os._exit(_run(copy, tests))
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    for path, original in originals.items():
-        (copy / path).write_text(original)
-    assert code not in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED), group
-    return bool(code)
-
-
-def hunt(folder, trial):
-    """Halve a group that fails until single mutants do. The workers share their catches through files."""
-    group, tests = trial
-    group = [one for one in group if not _mark(folder, one).exists()]
-    if not (group and tests and fails(folder, group, tests)):
-        return
-    if len(group) == 1:
-        _mark(folder, group[0]).touch()
-        print(f"caught {group[0]}", flush=True)
-        return
-    for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-        hunt(folder, (half, tests))
-
-
-def sweep(survivors, running):
-    """Each test, with all the survivors whose lines it runs."""
-    groups = collections.defaultdict(list)
-    for one in survivors:
-        for test in running.get((one.path, one.line), []):
-            groups[test].append(one)
-    return sorted(((group, [test]) for test, group in groups.items()), key=lambda trial: len(trial[0]))
-
-
-def _mark(folder, mutant):
-    return folder / f"{Path(mutant.path).name}-{mutant.position}"
+    if mutant:
+        (copy / mutant.path).write_text(original)
+    assert code not in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED), mutant
+    return mutant, bool(code)
 
 
 def _run(copy, tests):
@@ -121,28 +94,32 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sample", type=int, help="try only this many, chosen with a fixed seed")
     parser.add_argument("--match", default="", help="try only those whose FILE:LINE matches")
-    parser.add_argument("--tests", type=int, default=14, help="the most tests that one mutant faces alone")
+    parser.add_argument("--tests", type=int, default=14, help="the most tests that one mutant faces")
     options = parser.parse_args()
     enter_sandbox()
     os.chdir(CHECKOUT)
     every = [mutant for path in sources() for mutant in mutants(path, Path(path).read_text())]
     chosen = [one for one in every if re.search(options.match, f"{one.path}:{one.line}")]
     chosen = random.Random(1).sample(chosen, min(options.sample or len(chosen), len(chosen)))
-    with tempfile.TemporaryDirectory() as name, multiprocessing.get_context("fork").Pool(5) as pool:
-        folder = Path(name)
-        running = survey(folder)
-        every_test = sorted({test for tests in running.values() for test in tests})
-        broken = pool.map(functools.partial(fails, folder, []), [every_test[at::5] for at in range(5)])
-        assert not any(broken), "a test fails in a copy with no mutant, so every mutant would look caught"
-
-        def survivors(trials):
-            pool.map(functools.partial(hunt, folder), trials, chunksize=1)
-            return [one for one in chosen if not _mark(folder, one).exists()]
-
-        left = survivors([([one], opponents(one, running)[: options.tests]) for one in chosen])
-        left = survivors(sweep(left, running))
-    print(*(f"SURVIVED {one}" for one in left), sep="\n")
-    print(f"{len(chosen) - len(left)} caught of {len(chosen)} tried, out of {len(every)}")
+    caught = 0
+    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("fork").Pool(5) as pool:
+        running = survey(Path(folder))
+        trials = [(one, opponents(one, running)[: options.tests]) for one in chosen]
+        for mutant in (mutant for mutant, tests in trials if not tests):
+            print(f"NOT RUN {mutant}")
+        trials = [trial for trial in trials if trial[1]]
+        judge, used = (
+            functools.partial(is_caught, Path(folder)),
+            sorted({t for _, some in trials for t in some}),
+        )
+        controls = pool.map(judge, [(None, used[at::5]) for at in range(min(5, len(used)))])
+        assert not any(dead for _, dead in controls), (
+            "a test fails with no mutant, so it would catch them all"
+        )
+        for mutant, dead in pool.imap_unordered(judge, trials):
+            caught += dead
+            print(f"{'caught' if dead else 'SURVIVED'} {mutant}", flush=True)
+    print(f"{caught} caught of {len(chosen)} tried, out of {len(every)}")
 
 
 if __name__ == "__main__":

@@ -27,15 +27,12 @@ class Mutant:
     def __str__(self):
         return f"{self.path}:{self.line}: {self.before[:90]}  ->  {self.after[:90]}"
 
-
-def mutate(source, chosen):
-    tree = ast.parse(source)
-    nodes = _in_functions(tree)
-    # The innermost first, because a change copies the node.
-    for position in sorted((mutant.position for mutant in chosen), reverse=True):
-        changed = _change(nodes[position])
-        nodes[position].__class__, nodes[position].__dict__ = type(changed), vars(changed)
-    return ast.unparse(tree)
+    def apply(self, source):
+        tree = ast.parse(source)
+        node = _in_functions(tree)[self.position]
+        changed = _change(node)
+        node.__class__, node.__dict__ = type(changed), vars(changed)
+        return ast.unparse(tree)
 
 
 def mutants(path, source):

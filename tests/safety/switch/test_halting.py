@@ -115,6 +115,22 @@ def test_a_stopping_daemon_keeps_its_token_until_it_is_down(fleet, tmp_path):
     assert seen[-2:] == [("bot", True), ("r", False)]
 
 
+async def test_tokens_wait_for_the_longest_grace_and_not_the_shortest(fleet, tmp_path):
+    server, interrupt, reported = fleet.server("a"), asyncio.Event(), []
+    slow, quick = server.daemon("slow", "stubborn"), server.daemon("quick")
+    entries = {"slow": entry(slow, grace="60s"), "quick": entry(quick, grace="10ms")}
+    switch = switch_for(fleet, entries=entries, registries={"r": registry(tmp_path / "db")})
+    halting = asyncio.create_task(
+        switch.halt_async(**FULL_STOP, interrupt=interrupt, on_step=reported.append)
+    )
+    await until(lambda: any(one.name == "quick" for one in reported))
+    await asyncio.sleep(0.5)
+    assert (slow.running, token(tmp_path / "db")) == (True, "live")
+    interrupt.set()
+    await halting
+    assert token(tmp_path / "db") != "live"
+
+
 async def test_a_silent_server_loses_its_token_after_the_longest_grace(fleet, bots, tmp_path):
     switch = switch_for(fleet, *bots, registries={"r": registry(tmp_path / "db")})
     with bots[1].server.silence():

@@ -71,3 +71,10 @@ def test_an_env_file_that_was_put_back_fails_it(fleet):
     succeeded(switch.status())
     server.run("rm -f /srv/.env; echo KEY=2 >/srv/.env")
     assert [one.name for one in switch.status().problems] == ["/srv/.env"]
+
+
+def test_only_shows_the_halts_that_cover_what_it_names(fleet):
+    fleet.boot(["a", "b"])
+    switch = switch_for(fleet)
+    switch.halt(2, only="a")
+    assert [switch.status(only=name).active_level for name in "ab"] == [2, 0]
