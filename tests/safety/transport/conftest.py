@@ -10,6 +10,7 @@ import pytest
 from killswitch.inventory import Inventory, Server
 from killswitch.transport import Connector, Unreachable
 from tests.fleet import wait_until
+from tests.fleet.sandbox import next_number
 
 
 class Client:
@@ -131,7 +132,7 @@ def boot(module_fleet):
 @pytest.fixture
 def agent(client, monkeypatch):
     """An ssh-agent. Call it with the keys to add."""
-    socket = client.fleet.folder / f"agent-{id(client)}"
+    socket = client.fleet.folder / f"agent-{next_number()}"
     with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL) as process:
         wait_until(socket.exists, "the agent")
         monkeypatch.setenv("SSH_AUTH_SOCK", str(socket))

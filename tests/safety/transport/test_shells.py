@@ -13,6 +13,7 @@ import pytest
 
 from killswitch.transport import Unreachable
 from tests.fleet import needs
+from tests.fleet.sandbox import next_number
 
 
 @pytest.fixture(params=["ssh", "asyncssh", "local"])
@@ -90,7 +91,7 @@ async def test_a_killed_shell_says_so(start, way):
 
 async def test_a_script_that_has_arrived_carries_on_after_close(client, start, disk):
     inside, outside = disk
-    name = f"carried-{id(client)}"
+    name = f"carried-{next_number()}"
     shell = await start()
     shell.write(
         f"echo in; until [ -e {inside}/{name}.go ]; do sleep 0.02; done; touch {inside}/{name}\n".encode()
