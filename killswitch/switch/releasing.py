@@ -13,7 +13,7 @@ from killswitch.switch import undoing
 from killswitch.switch.board import Board
 from killswitch.switch.context import Context
 from killswitch.switch.stopping import Order, stop_server
-from killswitch.switch.verdicts import Verdicts, excuse
+from killswitch.switch.verdicts import OVERTAKEN, Verdicts, excuse
 
 _RELEASE_VERSION = 1
 
@@ -80,7 +80,7 @@ async def release_server(
                 if word in (Status.DONE, Status.ALREADY)
                 else "it may be running; halt again"
             )
-            verdicts.give(number, Status.FAILED, f"a new halt arrived during the resume, and {again}")
+            verdicts.give(number, Status.FAILED, f"{OVERTAKEN}, and {again}")
         elif event.name == "step":
             verdicts.take(event)
 

@@ -14,10 +14,10 @@ from killswitch.switch.board import Board
 from killswitch.switch.context import Context, contained
 from killswitch.switch.reading import read_fleet, warn_of_others
 from killswitch.switch.releasing import Release
+from killswitch.switch.verdicts import OVERTAKEN
 
 _INTERRUPTED = "interrupted before it reported; resume again to finish"
 _STANDS = "the halt still stands"
-_OVERTAKEN = "a new halt arrived during the resume"
 
 
 class Resuming:
@@ -93,7 +93,7 @@ class Resuming:
         for halt in (await read_fleet(self._context, list(self.agenda.reading.folders))).view.active:
             if halt.id not in self._known:
                 self._newer[halt.id] = halt
-                self._context.warn(f"{_OVERTAKEN}, and stands: {halt.level.title} {halt.id}")
+                self._context.warn(f"{OVERTAKEN}, and stands: {halt.level.title} {halt.id}")
 
     async def _restore_tokens(self, ready: Container[str]) -> None:
         """`ready` has the servers that are about to be released."""
@@ -128,7 +128,7 @@ class Resuming:
         ):
             self._board.put(replace(step, status=Status.FAILED, detail=f"not undone: {_STANDS}"))
         elif hookups.is_needed(inventory, name, remaining):
-            self._board.put(replace(step, status=Status.FAILED, detail=f"not undone: {_OVERTAKEN}"))
+            self._board.put(replace(step, status=Status.FAILED, detail=f"not undone: {OVERTAKEN}"))
         else:
             ran = replace(halt, actor=signed.actor, reason=signed.reason)
             self._board.put(

@@ -9,11 +9,10 @@ from killswitch import plan
 from killswitch.model import Halt, Kind, Level, Status, Step
 from killswitch.switch.context import Context
 from killswitch.switch.reading import read_fleet
+from killswitch.switch.verdicts import OVERTAKEN
 
 if TYPE_CHECKING:
     from killswitch.actions.registries import Census
-
-_OVERTAKEN = "a new halt arrived during the resume"
 
 
 def revoked_by(context: Context, halts: Sequence[Halt]) -> set[str]:
@@ -30,7 +29,7 @@ async def restore(context: Context, name: str, servers: Sequence[str], known: Co
     inventory, registry = context.inventory, context.inventory.registries[name]
     # The first reading may be a whole deadline old, and a controller that dies cannot revoke again.
     if await _newer_halt(context, name, servers, known):
-        detail = f"{_OVERTAKEN}, and nothing was restored"
+        detail = f"{OVERTAKEN}, and nothing was restored"
         return Step(Kind.REGISTRY, name, registry.server, Status.FAILED, detail=detail)
     step = await registries.restore(registry, inventory, context.fleet)
     # A halt writes its records before it revokes, so it either shows here or has yet to revoke.
@@ -40,7 +39,7 @@ async def restore(context: Context, name: str, servers: Sequence[str], known: Co
     now.set()
     again = await registries.revoke(registry, inventory, halt, context.fleet, now)
     outcome = "they are revoked again" if again.ok else "they may be live; halt again"
-    return replace(again, status=Status.FAILED, detail=f"{_OVERTAKEN}, and {outcome}")
+    return replace(again, status=Status.FAILED, detail=f"{OVERTAKEN}, and {outcome}")
 
 
 async def _newer_halt(

@@ -9,6 +9,7 @@ from killswitch.remote import Event
 from killswitch.switch.board import Board
 from killswitch.text import printable
 
+OVERTAKEN = "a new halt arrived during the resume"
 _VERDICTS = {status.value: status for status in (Status.DONE, Status.ALREADY, Status.FAILED, Status.UNKNOWN)}
 
 
