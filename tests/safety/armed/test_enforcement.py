@@ -6,7 +6,7 @@ import pytest
 from killswitch import Level
 from killswitch.model import Halt
 from killswitch.remote import records
-from tests.exchanges import ENVIRONMENT, Binance
+from tests.exchanges import Binance
 from tests.safety.rig import FULL_STOP, STATE, elsewhere, entry, succeeded, switch_for, until
 
 
@@ -28,10 +28,8 @@ def revive(daemon):
 
 
 async def test_a_respawned_trader_is_stopped_and_its_orders_cancelled_but_an_agent_runs_on(
-    fleet, serving, monkeypatch
+    fleet, serving, venue_keys
 ):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
     (bot,) = bots(fleet, "a")
     agent = fleet["a"].daemon("agent")
     with Binance() as venue:
@@ -236,11 +234,7 @@ async def test_a_release_that_lands_just_before_the_mending_wins(fleet, serving,
 
 
 @pytest.mark.parametrize("doubt", ["a resume has begun", "one server's word"])
-async def test_orders_stay_when_a_respawn_is_stopped_under_a_halt_in_doubt(
-    fleet, serving, monkeypatch, doubt
-):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
+async def test_orders_stay_when_a_respawn_is_stopped_under_a_halt_in_doubt(fleet, serving, venue_keys, doubt):
     bot = bots(fleet, "a", "b", "c")[0]
     with Binance() as venue:
         switch = switch_for(fleet, bot, venues={"main": venue.entry()})
@@ -274,10 +268,8 @@ async def test_a_respawn_under_two_halts_is_stopped_once_by_the_higher(fleet, se
 
 @pytest.mark.parametrize("role", ["trading", "agent"])
 async def test_orders_are_cancelled_again_only_if_a_trader_was_among_the_stopped(
-    fleet, serving, monkeypatch, role
+    fleet, serving, venue_keys, role
 ):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
     (bot,) = bots(fleet, "a")
     other, idle = fleet["a"].daemon("other"), fleet["a"].daemon("idle", start=False)
     entries = {bot.name: entry(bot, role), "other": entry(other, "agent")}

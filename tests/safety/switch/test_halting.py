@@ -9,7 +9,7 @@ import pytest
 from killswitch import KillSwitch
 from killswitch.journal import Journal
 from killswitch.remote import Fleet, script
-from tests.exchanges import ENVIRONMENT, Binance
+from tests.exchanges import Binance
 from tests.safety.rig import (
     DOWN,
     FULL_STOP,
@@ -216,9 +216,7 @@ def test_a_retired_server_is_shown_but_fails_only_for_a_daemon_seen_running(flee
     assert result.error == "1 of 3 steps failed"
 
 
-def test_a_venue_is_not_done_while_a_bot_may_place_more(fleet, bots, monkeypatch):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
+def test_a_venue_is_not_done_while_a_bot_may_place_more(fleet, bots, venue_keys):
     with Binance() as venue:
         venue.place("BTC")
         venues = {"main": venue.entry(orders="all", timeout="60s")}
@@ -272,9 +270,7 @@ def test_a_fence_is_no_hold_and_a_retired_server_is_never_fenced(fleet, bots, tm
     assert (step(result, "bot-a").status, step(result, "bot-a").held) == ("done", False)
 
 
-def test_the_last_sweep_of_a_venue_waits_for_a_trader_that_shares_its_server(fleet, monkeypatch):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
+def test_the_last_sweep_of_a_venue_waits_for_a_trader_that_shares_its_server(fleet, venue_keys):
     server = fleet.server("a")
     bot, agent = server.daemon("bot", "stubborn"), server.daemon("agent")
 

@@ -28,10 +28,8 @@ def quoting(server, venue, coin):
 
 
 def test_a_trading_halt_leaves_no_order_of_a_bot_that_quotes_to_its_last_moment(
-    fleet, server, binance, monkeypatch
+    fleet, server, binance, venue_keys
 ):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
     daemons = {"maker": quoting(server, binance, "BTC")}
     binance.hold("BTC", 1)
     stop, filled = binance.place("BTC", "sell", "stop"), binance.place("ETH", on_cancel="fill")

@@ -14,15 +14,13 @@ import pytest
 from killswitch.actions.venues import Venues, desk, problems, worker
 from killswitch.inventory import InventoryError, load
 from killswitch.model import Halt, Level, Status
-from tests.exchanges import ENVIRONMENT, KEY, SECRET
+from tests.exchanges import KEY, SECRET
 
 TRADING = Halt("h1", Level.TRADING, "test")
 
 
 @pytest.fixture
-def inventory(tmp_path, monkeypatch):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
+def inventory(tmp_path, venue_keys):
 
     def write(**venues):
         path = tmp_path / "killswitch.yaml"
