@@ -371,3 +371,29 @@ def test_a_pattern_never_reaches_a_protected_unit_or_its_children(server, contro
 
     assert bot.gone
     assert (watchdog.pids, watchdog.children) == before
+
+
+def test_a_unit_is_found_in_any_slice_while_systemd_gives_no_answer(server, controller):
+    guards = {
+        "plain": server.service("plain"),
+        "sliced": server.service("sliced", service="Slice=desk-risk.slice"),
+        "own": server.service("own", user="trader"),
+    }
+    # A user's unit may have the name of a system's, and is another daemon.
+    namesake = server.daemon("namesake", user="trader", start=False)
+    server.unit("sliced.service", f"[Service]\nExecStart={namesake.start_command}\n", user="trader")
+    stray = server.daemon("stray")
+    namesake.wait_until_up()
+    enlist(
+        server,
+        ["plain", "sliced"],
+        own={"role": "protected", "systemd": {"unit": "own.service", "user": "trader"}},
+        greedy={"process": {"match": "^/srv/[a-z]+/daemon "}},
+    )
+    before = {name: guard.pids for name, guard in guards.items()}
+    server.install("systemctl", "#!/bin/sh\nexit 1\n")
+
+    controller.halt("trading")
+
+    assert {name: guard.pids for name, guard in guards.items()} == before
+    assert (stray.gone, namesake.gone) == (True, True)

@@ -84,7 +84,7 @@ systemd_read_block() {
     if [ -z "$ks_value" ]; then
         ks_set state "$systemd_fallback"
         ks_set why "${systemd_said%%"$ks_nl"*}"
-        [ -n "$cgroup$m_user" ] || ks_set cgroup "/system.slice/$m_unit"
+        [ -n "$cgroup" ] || systemd_find_cgroup
         return
     fi
     systemd_read_state "$ks_value"
@@ -92,6 +92,27 @@ systemd_read_block() {
     systemd_field MainPID
     [ "${ks_value:-0}" = 0 ] || ks_set roots "$ks_value"
     systemd_read_hold
+}
+
+# With no answer, the unit's cgroup still tells which processes are its own.
+systemd_find_cgroup() {
+    systemd_tree=/sys/fs/cgroup
+    [ ! -d "$systemd_tree/systemd" ] || systemd_tree=$systemd_tree/systemd
+    systemd_path=$systemd_tree
+    if [ -n "$m_user" ]; then
+        ks_account "$m_user" && systemd_search "$systemd_path" "user@$ks_login_uid.service" || return 0
+    fi
+    ! systemd_search "$systemd_path" "$m_unit" || ks_set cgroup "${systemd_path#"$systemd_tree"}"
+}
+
+# systemd_search FOLDER UNIT sets systemd_path. It enters only slices: below anything else lie the
+# units of another manager, such as a user's or a container's.
+systemd_search() {
+    [ ! -d "$1/$2" ] || { systemd_path=$1/$2 && return; }
+    for systemd_slice in "$1"/*.slice; do
+        [ -d "$systemd_slice" ] && systemd_search "$systemd_slice" "$2" && return
+    done
+    return 1
 }
 
 # systemd forgets the cgroup of a stopped unit, though KillMode=process may have left children
