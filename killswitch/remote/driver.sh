@@ -92,17 +92,8 @@ ks_admit() {
         ks_verdict failed "${why:-not found on this server}"
         return
     fi
-    ks_get shared
-    if [ -n "$ks_value" ]; then
-        ks_current=$id
-        ks_load "$ks_value"
-        ks_guard=$name
-        ks_load "$ks_current"
-        ks_set refused "protected $ks_guard would stop with it; run that apart from it"
-        [ -z "$cgroup" ] || ks_set refused "protected $ks_guard runs in its cgroup; give that its own unit"
-    else
-        ks_verb note
-    fi
+    ks_check_company
+    [ -n "$refused" ] || ks_verb note
     if [ -n "$refused" ]; then
         ks_verdict failed "left running: $refused"
         return

@@ -183,6 +183,23 @@ def test_sharing_with_a_protected_process_is_found(fleet, controller):
     assert "protected" not in warned["a lone"]
 
 
+def test_a_protected_daemon_whose_processes_are_not_known_is_found(fleet, controller):
+    server = fleet.server("a")
+    bot, guard = server.daemon("bot"), server.daemon("guard")
+    commands = {"stop": "false", "status": "true"}
+    daemons = {
+        "vague": {"servers": "a", "role": "protected", "command": commands},
+        "known": {"servers": "a", "role": "protected", "command": {**commands, **guard.process}},
+    }
+
+    fleet.inventory(daemons={**daemons, "bot": entry(bot)})
+    warned = cautions(drill(controller))
+    assert ("a pattern could reach" in warned["a vague"], warned["a known"]) == (True, "")
+
+    fleet.inventory(daemons=daemons)
+    assert cautions(drill(controller))["a vague"] == ""
+
+
 @needs("systemd")
 def test_units_that_could_not_be_stopped_held_or_resumed_are_found_and_a_halt_agrees(fleet, controller):
     server = fleet.server("a", systemd=True)

@@ -1,9 +1,12 @@
 """What every manager must do. One server plays the whole story, and each test judges a part of it."""
 
+import asyncio
 from types import SimpleNamespace
 
+from killswitch.drill import running
+from killswitch.switch import requests
 from tests.managers.rigs.base import IMPATIENT, PATIENT
-from tests.safety.rig import notes, step
+from tests.safety.rig import STATE, notes, step
 
 RUNNING = ("graceful", "stubborn", "leaky")
 _KINDS = {**{kind: kind for kind in RUNNING}, "idle": "plain", "guard": "plain", "bystander": "plain"}
@@ -24,7 +27,9 @@ def play(rig):
         pids = {name: daemon.pids for name, daemon in daemons.items()}
         return SimpleNamespace(result=result, pids=pids, gone={name for name in pids if daemons[name].gone})
 
-    story = SimpleNamespace(rig=rig, before=after(switch.status()), halted=after(switch.halt(2)))
+    story = SimpleNamespace(rig=rig, before=after(switch.status()), drilled=after(rehearse(switch)))
+    story.wrote_in_the_drill = rig.server.path(STATE).exists()
+    story.halted = after(switch.halt(2))
     story.finished = rig.node.path("/srv/graceful/finished").exists()
     rig.provoke()
     story.provoked = after(switch.status())
@@ -34,12 +39,23 @@ def play(rig):
     return story
 
 
+def rehearse(switch):
+    halt = requests.halt(switch.inventory, 2, (), (), requests.signature(None, ""))
+    drill = running.Drill(inventory=switch.inventory, halt=halt)
+    return asyncio.run(running.run(drill, asyncio.Event(), lambda _: None))
+
+
 def states(moment):
     return {daemon.name: daemon.state for daemon in moment.result.daemons if daemon.name != "greedy"}
 
 
 class Contract:
     """Needs a `story` fixture."""
+
+    def test_a_drill_passes_what_runs_and_changes_nothing(self, story):
+        found = [step(story.drilled.result, name) for name in (*RUNNING, "guard")]
+        assert [(one.status, one.detail.split(";")[0]) for one in found] == [("done", "running")] * 4, found
+        assert (story.drilled.pids, story.wrote_in_the_drill) == (story.before.pids, False)
 
     def test_a_daemon_is_asked_first_and_finishes_its_work(self, story):
         assert step(story.halted.result, "graceful").status == "done", story.halted.result
@@ -88,4 +104,5 @@ class Contract:
         timing = IMPATIENT if rig.not_found == "unknown" else PATIENT
         switch = rig.switch(entries={"nothing": rig.absent()}, timing=timing)
         assert [daemon.state for daemon in switch.status().daemons] == ["unknown"]
+        assert step(rehearse(switch), "nothing").status == "failed"
         assert step(switch.halt(2), "nothing").status == rig.not_found

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.fleet import Fleet, require
+from tests.managers.contract import rehearse
 from tests.managers.rigs.base import IMPATIENT
 from tests.managers.rigs.containers import Docker, Podman
 from tests.safety.rig import entry, step, succeeded, switch_for
@@ -109,6 +110,34 @@ def assert_spared_in_silence(rig, daemons, guards):
     finally:
         wrapper.unlink()
     assert ([daemon.pids for daemon in daemons], stray.running) == (before, False)
+
+
+@pytest.mark.parametrize("case", ["protected", "live-restore", "unprotected"])
+def test_the_engine_is_stopped_only_if_no_protected_container_would_stop_with_it(fleet, case):
+    rig = Docker(fleet, flags=["--live-restore"] if case == "live-restore" else [])
+    guard = rig.add("guard")
+    entries = {"engine": {"servers": "a", "role": "trading", "process": "^dockerd ", "grace": "30s"}}
+    if case != "unprotected":
+        entries["guard"] = rig.entry("guard", "protected")
+    switch, before = rig.switch(entries=entries), guard.pids
+
+    foreseen, found = step(rehearse(switch), "engine"), step(switch.halt(2), "engine")
+
+    assert guard.pids == ([] if case == "unprotected" else before)
+    assert bool(rig.server.pids("^dockerd ")) == (not found.ok) == (not foreseen.ok) == (case == "protected")
+    assert found.ok or "protected guard would stop with it" in found.detail
+
+
+def test_an_engine_inside_a_container_is_not_taken_for_the_servers(docker):
+    docker.server.run("mkdir /srv/inner && cp /usr/bin/sleep /srv/inner/dockerd")
+    mounts = ("--volume=/usr:/usr:ro", "--volume=/srv:/srv")
+    docker.control("run", "-d", "--name=inner", "--network=none", *mounts, "box", "/srv/inner/dockerd", "999")
+    docker.add("sentry")
+    assert docker.node.pids("^/srv/inner/dockerd")
+
+    succeeded(docker.switch("inner", entries={"sentry": docker.entry("sentry", "protected")}).halt(2))
+
+    assert not docker.node.pids("^/srv/inner/dockerd")
 
 
 def test_a_late_first_answer_is_still_checked_and_noted_and_each_request_is_repeated(docker):

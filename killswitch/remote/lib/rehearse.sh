@@ -114,29 +114,33 @@ ks_rehearse_presence() {
     elif [ -z "$pids" ] && [ -n "$m_match" ] && { [ "$manager" = process ] || [ "$state" = up ]; }; then
         ks_flaw "its pattern matches no process${m_user:+ of $m_user}; start it, or correct \`match\`"
     else
-        ks_is_running || ! ks_in "$id" "$ks_protected" || ks_caution 'it is protected, but not running; start it'
+        ! ks_in "$id" "$ks_protected" || ks_rehearse_protection
         return 0
     fi
     return 1
 }
 
-# ks_name_of ID sets ks_value, and leaves the current daemon current.
-ks_name_of() {
-    ks_current=$id
-    ks_load "$1"
-    ks_value=$name
+ks_rehearse_protection() {
+    if ! ks_is_running; then
+        ks_caution 'it is protected, but not running; start it'
+    elif [ -z "$pids" ] && ks_has_patterns; then
+        ks_caution 'none of its processes is known, so a pattern could reach those that run here; protect them with a match'
+    fi
+}
+
+ks_has_patterns() {
+    ks_current=$id ks_patterns=''
+    for ks_other in $ks_daemons; do
+        ks_load "$ks_other"
+        ks_in "$id" "$ks_protected" || ks_patterns=$ks_patterns$m_match
+    done
     ks_load "$ks_current"
+    [ -n "$ks_patterns" ]
 }
 
 ks_rehearse_company() {
-    ks_get shared
-    if [ -n "$ks_value" ]; then
-        ks_name_of "$ks_value"
-        refused="protected $ks_value would stop with it; run that apart from it"
-        [ -z "$cgroup" ] || refused="protected $ks_value runs in its cgroup; give that its own unit"
-    else
-        ks_verb note
-    fi
+    ks_check_company
+    [ -n "$refused" ] || ks_verb note
     [ -z "$refused" ] || ks_flaw "a halt would leave it running: $refused"
     ks_get guarded
     if [ -n "$ks_value" ]; then

@@ -77,10 +77,8 @@ ks_doubt() {
     [ -z "$ks_value" ] || ks_doubt="pid $ks_value matches, but this command runs under it; halt from another login"
     ks_get guarded
     [ -n "$ks_value" ] || return 0
-    ks_guard_pid=${ks_value%/*} ks_current=$id
-    ks_load "${ks_value#*/}"
-    ks_guard=$name
-    ks_load "$ks_current"
+    ks_guard_pid=${ks_value%/*}
+    ks_name_of "${ks_value#*/}" && ks_guard=$ks_value
     if [ -n "$pids$was" ] || ks_was_seen_running; then
         ks_remark "pid $ks_guard_pid matches too, but is protected as $ks_guard"
     else

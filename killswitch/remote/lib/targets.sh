@@ -13,6 +13,7 @@
 #   kill         after the grace; the driver has already killed the processes it could see
 #   release IDS  undo the hold; ks_set fault WHY if that fails
 #   start        start it, without waiting; ks_set fault WHY if it cannot
+#   needs PIDS   for a protected daemon: succeed, with a remedy in ks_value, if it would stop with these
 # Only probe is required. A daemon is down when its manager says so and no process of it is left.
 
 ks_load() {
@@ -34,6 +35,14 @@ ks_set() { eval "$1=\$2 $1_$id=\$2"; }
 
 # ks_get FIELD sets ks_value, for the fields that ks_load leaves out.
 ks_get() { eval "ks_value=\${$1_$id-}"; }
+
+# ks_name_of ID sets ks_value, and leaves the current daemon current.
+ks_name_of() {
+    ks_current=$id
+    ks_load "$1"
+    ks_value=$name
+    ks_load "$ks_current"
+}
 
 ks_remark() { ks_set remark "${remark:+$remark; }$1"; }
 
@@ -111,4 +120,25 @@ ks_locate() {
         ks_load ${ks_lane%% *} && ks_verb probe $ks_lane
     done
     ks_limit=$ks_usual_limit
+}
+
+# Refuses the current daemon if a protected one would stop with it.
+ks_check_company() {
+    ks_get shared
+    if [ -n "$ks_value" ]; then
+        ks_name_of "$ks_value"
+        ks_set refused "protected $ks_value would stop with it; run that apart from it"
+        [ -z "$cgroup" ] || ks_set refused "protected $ks_value runs in its cgroup; give that its own unit"
+    elif [ -n "$pids" ] && [ -n "$ks_protected" ]; then
+        set -- "$id" "$pids" ''
+        for ks_other in $ks_protected; do
+            ks_load "$ks_other"
+            if [ -n "$pids" ] && ks_has "${manager}_needs" && "${manager}_needs" "$2"; then
+                set -- "$1" "$2" "protected $name would stop with it; $ks_value"
+                break
+            fi
+        done
+        ks_load "$1"
+        [ -z "$3" ] || ks_set refused "$3"
+    fi
 }

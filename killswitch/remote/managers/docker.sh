@@ -131,6 +131,23 @@ docker_overlaps() {
     return 1
 }
 
+# As it exits, dockerd stops its containers, though they are neither its children nor in its cgroup.
+docker_needs() {
+    [ "$m_engine" = docker ] || return 1
+    for docker_pid in $1; do
+        { read -r docker_name <"$ks_proc/$docker_pid/comm"; } 2>/dev/null || continue
+        [ "$docker_name" = dockerd ] || continue
+        # One that runs inside a container is another engine.
+        # shellcheck disable=SC3013
+        [ "$ks_proc/$docker_pid/ns/pid" -ef "$ks_proc/$$/ns/pid" ] || continue
+        ks_call docker info --format 'live-restore={{.LiveRestoreEnabled}}'
+        case $ks_said in *live-restore=true*) return 1 ;; esac
+        ks_value="turn on Docker's live-restore"
+        return 0
+    done
+    return 1
+}
+
 docker_note() {
     docker_engine=$m_engine
     ks_refuse_if_protected docker_overlaps || return 0

@@ -11,6 +11,7 @@ from tests.managers.rigs.base import Rig
 
 _DOCKERD = ["dockerd", "--iptables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none"]
 _DOCKERD += ["--storage-driver=vfs", "--exec-opt=native.cgroupdriver=cgroupfs", "--shutdown-timeout=1"]
+_CONTAINERD = "/run/containerd/containerd.sock"
 _STORAGE = '[storage]\ndriver="vfs"\nrunroot="/run/containers"\ngraphroot="/var/lib/containers/storage"\n'
 _CONTAINERS = """\
 [containers]
@@ -61,17 +62,21 @@ class Docker(Rig):
     # A systemd server has a cgroup tree of its own, which goes when it does.
     key, engine, policy, options = "docker", "docker", "always", (("systemd", True),)
 
-    def __init__(self, fleet, **options):
+    def __init__(self, fleet, flags=(), **options):
         require("systemd", self.engine)
         super().__init__(fleet, **options)
-        self.node = Inside(self.server)
+        self.node, self.flags = Inside(self.server), flags
         # podman and containerd write in these, which a server otherwise shares with the machine.
         self.server.run("mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /opt")
         self.start_engine()
         self.server.run(["sh", "-ec", _IMAGE, self.engine])
 
     def start_engine(self):
-        self.server.spawn(_DOCKERD)
+        """containerd runs apart from dockerd, as their packages have it."""
+        if not self.server.pids("^containerd$"):
+            self.server.spawn(["containerd"])
+            wait_until(self.server.path(_CONTAINERD).exists, "containerd", 90)
+        self.server.spawn([*_DOCKERD, f"--containerd={_CONTAINERD}", *self.flags])
         wait_until(lambda: self.server.run("docker version", check=False).returncode == 0, "dockerd", 90)
 
     def stop_engine(self):
