@@ -1,6 +1,7 @@
 """One local server with real daemons, and the ways in which a person runs the command."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -111,11 +112,11 @@ class Terminal(pexpect.spawn):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options, encoding="utf-8", timeout=60)
         self.delaybeforesend = None
-        self.raw = ""
-        self.logfile_read = self
+        self.logfile_read = io.StringIO(newline="")
 
-    def write(self, text):
-        self.raw += text
+    @property
+    def raw(self):
+        return self.logfile_read.getvalue()
 
     def finish(self):
         self.expect(pexpect.EOF)

@@ -1,12 +1,17 @@
 import os
-import subprocess
+import re
 import sys
+from pathlib import Path
 
 import pytest
 from click.shell_completion import ShellComplete
 
 from killswitch.cli._app import _root
+from tests.cli.desk import Terminal
 from tests.fleet import needs
+
+COMMANDS = Path(__file__).parents[2] / "docs/commands.md"
+BARE = {"bash": ["--norc"], "zsh": ["--no-rcs"], "fish": ["--no-config"]}
 
 
 def offers(*words):
@@ -31,15 +36,15 @@ def test_tab_offers_what_fits(words, expected):
     assert offers(*words) == expected
 
 
-@needs("bash")
-def test_bash_completes_from_the_inventory_on_the_command_line(desk):
-    script = f"""
-        eval "$(_KILLSWITCH_COMPLETE=bash_source killswitch)"
-        COMP_WORDS=(killswitch -i {desk.path} halt asset E) COMP_CWORD=5
-        _killswitch_completion killswitch
-        echo "${{COMPREPLY[@]}}"
-    """
+@pytest.mark.parametrize("shell", [pytest.param(shell, marks=needs(shell)) for shell in BARE])
+def test_the_documented_line_completes_from_the_inventory_on_the_command_line(desk, shell):
+    (line,) = re.findall(rf"^\| {shell}\b.*\| `(.*)` \|$", COMMANDS.read_text(), re.MULTILINE)
     path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
-    environment = os.environ | {"PATH": path, "KILLSWITCH_INVENTORY": "/nowhere"}
-
-    assert subprocess.check_output(["bash", "-c", script], env=environment, text=True) == "ETH-USD\n"
+    environment = os.environ | {"PATH": path, "KILLSWITCH_INVENTORY": "/nowhere", "TERM": "xterm"}
+    with Terminal(shell, BARE[shell], env=environment, dimensions=(20, 400)) as terminal:
+        terminal.sendline(line.replace("\\|", "|"))
+        terminal.sendline("echo load''ed")
+        terminal.expect("loaded")
+        terminal.send(f"killswitch -i {desk.path} halt asset E\t")
+        terminal.expect("TH-USD")
+    assert "not found" not in terminal.raw
