@@ -100,6 +100,8 @@ systemd_find_cgroup() {
     [ ! -d "$systemd_tree/systemd" ] || systemd_tree=$systemd_tree/systemd
     systemd_path=$systemd_tree
     if [ -n "$m_user" ]; then
+        # A user's manager is mostly out of reach rather than stuck, and would restart what we killed.
+        ks_in "$id" "$ks_protected" || return 0
         ks_account "$m_user" && systemd_search "$systemd_path" "user@$ks_login_uid.service" || return 0
     fi
     ! systemd_search "$systemd_path" "$m_unit" || ks_set cgroup "${systemd_path#"$systemd_tree"}"
