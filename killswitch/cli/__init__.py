@@ -9,7 +9,10 @@ def main(arguments: list[str] | None = None) -> int:
     """Run one command line, and return its exit code."""
     _occupy_standard_descriptors()
     gc.set_threshold(20_000)  # Start-up makes many objects and no garbage.
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # Wherever rich is installed, structlog spends 100 ms on it, for a renderer that we never use.
+        sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     try:
         from killswitch.cli import _fast
 
