@@ -57,6 +57,10 @@ def enter_sandbox():
         path for path in map(os.path.expanduser, _MASKED) if os.path.isdir(path) and not _holds_us(path)
     ]
     prepare = ["sh", "-ec", _PREPARE, "sandbox", *masked, "--"]
+    # What `nohup` or a profiler ignores would be ignored by every daemon of the fleet.
+    for number in signal.valid_signals():
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
     child = subprocess.Popen(
         ["setpriv", "--pdeathsig", "KILL", *UNSHARE, *prepare, sys.executable, *sys.orig_argv[1:]],
         env={**os.environ, MARKER: name, "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"},
