@@ -39,3 +39,26 @@ def test_a_daemon_that_was_stopped_under_two_patterns_starts_once(fleet, server)
     switch.halt(2)
     succeeded(switch.resume())
     assert (len(bot.pids), notes(server)) == (1, [])
+
+
+def test_status_watches_only_its_own_daemons_that_left_the_inventory(fleet, server):
+    bot, theirs = server.daemon("bot"), server.daemon("theirs")
+    server.write("/srv/bot/.env", "KEY=1")
+    switch_for(fleet, theirs, name="staging").halt(2)
+    switch_for(fleet, bot, env_files=[{"servers": "a", "path": "/srv/bot/.env"}]).halt(**FULL_STOP)
+    server.write("/srv/bot/.env", "KEY=2")
+    switch = switch_for(fleet)
+    assert [one.name for one in succeeded(switch.status()).daemons] == ["bot"]
+
+    bot.start()
+    assert not switch.status().success
+
+
+def test_status_watches_what_a_halt_stopped_under_an_earlier_pattern(fleet, server):
+    old, new = server.daemon("old"), server.daemon("new", start=False)
+    switch_for(fleet, entries={"bot": entry(old)}).halt(2)
+    switch = switch_for(fleet, entries={"bot": entry(new)})
+    succeeded(switch.status())
+
+    old.start()
+    assert not switch.status().success

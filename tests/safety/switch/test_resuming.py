@@ -369,6 +369,19 @@ def test_a_resume_does_not_start_what_a_halt_at_work_would_kill(fleet, server):
     assert bot.running
 
 
+async def test_a_resume_that_arrives_during_the_grace_also_starts_what_stops_last(fleet, server):
+    bot, gateway = server.daemon("bot", "stubborn"), server.daemon("gateway")
+    entries = {"bot": entry(bot, grace="2s"), "gateway": entry(gateway, last=True)}
+    switch, signalled = switch_for(fleet, entries=entries), asyncio.Event()
+    halting = asyncio.create_task(switch.halt_async(2, on_step=lambda _: signalled.set()))
+    await signalled.wait()
+
+    succeeded(await switch.resume_async())
+
+    assert step(await halting, "gateway").status == "done"
+    assert (bot.running, gateway.running) == (True, True)
+
+
 def test_the_fleets_log_is_one_timeline_whoever_halted(fleet, server, monkeypatch, tmp_path):
     switch = switch_for(fleet, server.daemon("bot"))
     halt_id = switch.halt(2, actor="ana", reason="\x1b[2Jwhy").halt_id
