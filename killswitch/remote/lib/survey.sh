@@ -40,8 +40,11 @@ ks_survey_records() {
     set -- "$ks_dir/released"/*.json
     [ $# -le 50 ] || shift $(($# - 50))
     for ks_file; do
-        [ ! -e "$ks_file" ] || ks_emit released "${ks_file##*/}"
+        shift
+        [ ! -e "$ks_file" ] || set -- "$@" "${ks_file##*/}"
     done
+    # As one event, since each costs a packet, and every job of every server ends with these.
+    [ $# = 0 ] || ks_emit released "$@"
 }
 
 ks_survey_notes() {

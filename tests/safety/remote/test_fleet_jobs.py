@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from killswitch.inventory import load
+from killswitch.inventory import Timing, load
 from killswitch.remote import Event, Fleet, Job, jobs
 from killswitch.remote.targets import Target
-from tests.safety.rig import entry, switch_for, until
+from tests.safety.rig import STATE, entry, switch_for, until
 
 
 @pytest.fixture
@@ -26,6 +26,17 @@ async def link(fleet, server):
 async def test_a_job_that_exits_early_has_no_end_marker(link):
     outcome = await link[0].run(link[1], Job("ks_emit one; exit 0"))
     assert (outcome.events, outcome.error) == ((Event("one"),), "the script broke off with status 0")
+
+
+async def test_the_latest_releases_come_in_one_event(link, server):
+    names = [f"{number:02}.json" for number in range(60)]
+    for name in names:
+        server.write(f"{STATE}/released/{name}", "")
+    site = jobs.Site(STATE, Timing(), ())
+
+    outcome = await link[0].run(link[1], jobs.survey_job(site, (), (), ()))
+
+    assert [event.fields for event in outcome.events if event.name == "released"] == [tuple(names[10:])]
 
 
 async def test_a_job_that_hangs_ends_at_its_deadline(link):
