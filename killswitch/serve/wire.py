@@ -20,7 +20,8 @@ VERSION = 1
 PATIENCE = 0.25
 """How long `serve` has to acknowledge a halt."""
 SILENCE = 1.0
-"""After that it speaks several times a second, so this much silence means that it is wedged."""
+"""After that it speaks several times a second, so this much silence means that it is wedged, or starved."""
+_LONGEST_SILENCE = 5.0
 HEADER = 4
 INTERRUPT, ABANDON = b"i", b"a"
 """What a caller may add: Ctrl-C was pressed, or it now runs the halt itself."""
@@ -59,9 +60,22 @@ def reach(path: str, use: "Callable[[str], object]") -> None:
 
 def is_ours(connection: _socket.socket) -> bool:
     """Whether the other end runs as our user, so that it may be given a PIN, or believed."""
-    # Linux's SO_PEERCRED and the BSDs' LOCAL_PEERCRED both put the uid in the second word.
+    return _credential(connection, 1) == os.geteuid()
+
+
+def _credential(connection: _socket.socket, word: int) -> int:
+    """Linux's SO_PEERCRED and the BSDs' LOCAL_PEERCRED both put the uid in word 1, and Linux the pid in 0."""
     option = (_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12) if sys.platform == "linux" else (0, 1, 76)
-    return int.from_bytes(connection.getsockopt(*option)[4:8], sys.byteorder) == os.geteuid()
+    return int.from_bytes(connection.getsockopt(*option)[4 * word : 4 * word + 4], sys.byteorder)
+
+
+def _processor_time(connection: _socket.socket) -> float:
+    """What the other end has used, or 0 where that cannot be told."""
+    try:
+        pid = _credential(connection, 0) if sys.platform == "linux" else 0
+        return time.clock_gettime(~pid << 3 | 2) if pid else 0.0  # As clock_getcpuclockid makes it.
+    except OSError:
+        return 0.0
 
 
 def circumstances() -> dict[str, object]:
@@ -105,10 +119,25 @@ class Call:
         expires = time.clock_gettime(time.CLOCK_MONOTONIC) + patience
         body = marshal.dumps({**request, "version": VERSION, "expires": expires}, _MARSHAL_FORMAT)
         self.add(len(body).to_bytes(HEADER, "big") + body)
-        return self.listen(expires - time.clock_gettime(time.CLOCK_MONOTONIC))
+        return self._receive(expires - time.clock_gettime(time.CLOCK_MONOTONIC)) or b""
 
-    def listen(self, patience: float = SILENCE) -> bytes:
-        """The next reply, or nothing if `serve` has gone or stays silent."""
+    def listen(self) -> bytes:
+        """The next reply, or nothing if `serve` has gone or is wedged.
+
+        One that is blocked uses no processor time, and one that spins uses much. One that uses a little
+        is working on a busy machine, where logging in again to every server would only slow it further.
+        """
+        first = latest = _processor_time(self._connection)
+        silent = 0.0
+        while (reply := self._receive(SILENCE / 2)) is None:
+            earlier, latest, silent = latest, _processor_time(self._connection), silent + SILENCE / 2
+            starved = earlier < latest < first + SILENCE
+            if silent >= (_LONGEST_SILENCE if starved else SILENCE):
+                return b""
+        return reply
+
+    def _receive(self, patience: float) -> bytes | None:
+        """A line; nothing if `serve` has gone; None if it stays silent."""
         searched = 0
         try:
             self._connection.settimeout(max(patience, 0.001))
@@ -117,6 +146,8 @@ class Call:
                 if not (chunk := self._connection.recv(1 << 18)):
                     return b""
                 self._unread += chunk
+        except TimeoutError:
+            return None
         except OSError:
             return b""
         line = bytes(self._unread[:end])

@@ -22,7 +22,7 @@ import sys
 from killswitch.serve import wire
 ask = wire.Call.ask
 def spy(*arguments):
-    print(*sys.modules, file=sys.stderr)
+    print(*filter(sys.modules.get, sys.modules), file=sys.stderr)
     return ask(*arguments)
 wire.Call.ask = spy
 from killswitch.cli import main
