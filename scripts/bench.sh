@@ -14,7 +14,7 @@ run() {
 }
 
 run race --servers 3 --rounds 7 --save "$races/few"
-run race --servers 100 --rounds 3 --save "$races/many"
+run race --servers 100 --rounds 5 --save "$races/many"
 run chart docs/performance.png "$races/few" "$races/many"
 run venues
 run alerts
