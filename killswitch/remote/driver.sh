@@ -92,8 +92,7 @@ ks_admit() {
         ks_verdict failed "${why:-not found on this server}"
         return
     fi
-    ks_check_company
-    [ -n "$refused" ] || ks_verb note
+    ks_note_or_refuse
     if [ -n "$refused" ]; then
         ks_verdict failed "left running: $refused"
         return

@@ -139,8 +139,7 @@ ks_has_patterns() {
 }
 
 ks_rehearse_company() {
-    ks_check_company
-    [ -n "$refused" ] || ks_verb note
+    ks_note_or_refuse
     [ -z "$refused" ] || ks_flaw "a halt would leave it running: $refused"
     ks_get guarded
     if [ -n "$ks_value" ]; then

@@ -122,23 +122,31 @@ ks_locate() {
     ks_limit=$ks_usual_limit
 }
 
-# Refuses the current daemon if a protected one would stop with it.
-ks_check_company() {
+# Refuses the current daemon if a protected one would stop with it, and else lets its manager note it.
+ks_note_or_refuse() {
     ks_get shared
     if [ -n "$ks_value" ]; then
         ks_name_of "$ks_value"
         ks_set refused "protected $ks_value would stop with it; run that apart from it"
         [ -z "$cgroup" ] || ks_set refused "protected $ks_value runs in its cgroup; give that its own unit"
-    elif [ -n "$pids" ] && [ -n "$ks_protected" ]; then
-        set -- "$id" "$pids" ''
-        for ks_other in $ks_protected; do
-            ks_load "$ks_other"
-            if [ -n "$pids" ] && ks_has "${manager}_needs" && "${manager}_needs" "$2"; then
-                set -- "$1" "$2" "protected $name would stop with it; $ks_value"
-                break
-            fi
-        done
-        ks_load "$1"
-        [ -z "$3" ] || ks_set refused "$3"
+    elif ks_is_needed; then
+        ks_set refused "protected $ks_guard would stop with it; $ks_value"
+    else
+        ks_verb note
     fi
+}
+
+# Whether a protected daemon needs the current one's processes. Sets ks_guard, and the remedy in ks_value.
+ks_is_needed() {
+    [ -n "$pids" ] && [ -n "$ks_protected" ] || return 1
+    ks_current=$id ks_needed=$pids ks_guard=''
+    for ks_other in $ks_protected; do
+        ks_load "$ks_other"
+        if [ -n "$pids" ] && ks_has "${manager}_needs" && "${manager}_needs" "$ks_needed"; then
+            ks_guard=$name
+            break
+        fi
+    done
+    ks_load "$ks_current"
+    [ -n "$ks_guard" ]
 }
