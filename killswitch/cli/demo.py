@@ -89,5 +89,6 @@ def _invitation(world: "World", page: dict[str, str]) -> list[Line]:
         Line(f"The page: {page['url']}", whole=True),
         Line(f"Its token: {page['token']}", whole=True),
         Line(f"Inventory: {world.inventory}", whole=True),
-        Line(f"To end it: rm -rf {shlex.quote(str(world.folder))}", Tone.STRONG, whole=True),
+        # `rm -rf` of the folder would race with the fleet, which is still writing there.
+        Line(f"To end it: rm {shlex.quote(str(world.page))}", Tone.STRONG, whole=True),
     ]

@@ -2,7 +2,7 @@
 
 It obeys lines on stdin (`down SERVER`, `up SERVER`, `keep`), and answers each with `ok`. When stdin ends,
 it removes the fleet, so the demo is cleaned up even if it was killed. After `keep`, it does so on SIGTERM,
-when the folder has been removed, or when its time is up.
+when its page file has been removed, or when its time is up.
 """
 
 import asyncio
@@ -69,16 +69,16 @@ async def _serve(world: World) -> None:
             else:
                 await sshd.start(world.folder / server, world.environment(), ports[server])
         if order:
-            await _keep(world, sshd.identity_file)
+            await _keep(world)
 
 
-async def _keep(world: World, until_removed: Path) -> None:
+async def _keep(world: World) -> None:
     from killswitch.demo.page import serving  # Only a kept demo pays for aiohttp.
 
     async with serving(world):
         print("ok", flush=True)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(_removal(until_removed), KEPT_HOURS * 3600)
+            await asyncio.wait_for(_removal(world.page), KEPT_HOURS * 3600)
 
 
 async def _next_order() -> list[str]:

@@ -65,7 +65,7 @@ def test_the_demo_needs_no_root_and_leaves_the_users_things_alone(temp, tmp_path
     assert list(home.iterdir()) == [trap]
 
 
-def test_a_kept_fleet_takes_commands_until_its_folder_is_removed(temp):
+def test_a_kept_fleet_takes_commands_until_it_is_ended(temp):
     done = subprocess.run([*DEMO, "--keep"], capture_output=True, text=True, check=True)
     lines = done.stdout.partition("Try:")[2].splitlines()
     assert any("btc-bot" in line for line in processes(temp).values())
