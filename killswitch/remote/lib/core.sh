@@ -92,7 +92,9 @@ ks_within() {
     ks_watchdog=$!
     wait "$ks_child"
     ks_status=$?
-    kill "$ks_watchdog" 2>/dev/null
+    # Not TERM: a subshell just forked still has our traps, and bash would run the job's EXIT trap
+    # in it. The wait swallows the shell's notice of the kill.
+    { kill -KILL "$ks_watchdog" && wait "$ks_watchdog"; } 2>/dev/null
     return "$ks_status"
 }
 
