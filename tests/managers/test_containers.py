@@ -182,3 +182,19 @@ def test_podman_stops_a_service_and_holds_it_only_if_it_can_clear_the_policy(fle
     succeeded(switch.resume())
     assert (bot.running, podman.policy_of("bot")) == (True, "always:0")
     assert_spared_in_silence(podman, [bot.wait_until_up()], {"bot": podman.entry("bot")})
+
+
+def test_a_protected_service_is_known_by_its_containers_names_while_podman_gives_no_answer(fleet):
+    podman = Podman(fleet)
+    own = [podman.add(name, flags=compose("ops", "watch")) for name in ("ops_watch_1", "ops-watch-2")]
+    other = podman.add("ops-watch-2x-1", flags=compose("ops", "watch-2x"))
+    entries = {
+        "watch": {**service(podman, "ops", "watch"), "role": "protected"},
+        "greedy": entry(other, process="^/srv/ops[^/]*/daemon "),
+    }
+    before = [daemon.pids for daemon in own]
+    podman.server.install("podman", "#!/bin/sh\nexit 1\n")
+
+    succeeded(podman.switch(entries=entries).halt(2))
+
+    assert ([daemon.pids for daemon in own], other.running) == (before, False)

@@ -3,7 +3,7 @@ import pytest
 from tests.fleet import wait_until
 from tests.managers.rigs.base import IMPATIENT
 from tests.managers.rigs.launchd import GUI, USER, Launchd
-from tests.safety.rig import step, succeeded
+from tests.safety.rig import entry, step, succeeded
 
 
 def agent(rig, name, **keys):
@@ -61,6 +61,21 @@ def test_a_domain_that_this_login_cannot_see_is_unknown(fleet, monkeypatch):
     rig.add("bot", domain=GUI, start=False)
     (found,) = rig.switch("bot", servers={"a": {"dir": "/tmp/state"}}).status().daemons
     assert (found.state, "sudo" in found.detail) == ("unknown", True)
+
+
+def test_a_protected_job_is_spared_while_launchd_gives_no_answer_but_not_a_bot_under_it(fleet, monkeypatch):
+    rig = Launchd(fleet, monkeypatch)
+    guard, namesake = rig.add("guard", "leaky"), rig.add("guard2", keys="")
+    greedy = entry(namesake, process="^/srv/guard2?/(daemon|child) ")
+    switch, before = (
+        rig.switch(entries={"guard": rig.entry("guard", "protected"), "greedy": greedy}),
+        guard.pids,
+    )
+    rig.server.install("launchctl", "#!/bin/sh\nexit 1\n")
+
+    succeeded(switch.halt(2))
+
+    assert (guard.pids, guard.children, namesake.running) == (before, [], False)
 
 
 def test_a_system_job_needs_root(fleet, monkeypatch):

@@ -21,19 +21,19 @@ def test_a_groups_program_stops_while_still_starting_and_a_reload_shows_in_statu
     assert not switch.status().success
 
 
-def test_no_socket_is_unknown_and_a_protected_program_is_still_spared(fleet):
+def test_no_socket_is_unknown_and_a_protected_program_is_still_spared_but_not_a_bot_under_it(fleet):
     rig = Supervisor(fleet)
-    bot, guard = rig.add_all({"bot": "plain", "guard": "plain"}).values()
+    bot, guard = rig.add_all({"bot": "plain", "guard": "leaky"}).values()
     stray = rig.server.daemon("stray")
     signal_all(rig.server.pids(rig.match), signal.SIGKILL)
     wait_until(lambda: not rig.server.pids(rig.match))
-    greedy = entry(stray, process="^/srv/(guard|stray)/daemon ")
+    greedy = entry(stray, process="^/srv/(guard|stray)/(daemon|child) ")
     entries = {"guard": rig.entry("guard", "protected"), "greedy": greedy}
 
     result = rig.switch("bot", entries=entries, timing=IMPATIENT).halt(2)
 
     assert step(result, "bot").status == "unknown"
-    assert (bot.running, guard.running, stray.running) == (True, True, False)
+    assert (bot.running, guard.running, stray.running, guard.children) == (True, True, False, [])
 
 
 def test_nothing_is_stopped_that_would_take_a_protected_process_along(fleet):

@@ -70,6 +70,30 @@ ks_add_root() {
     ks_set roots "${roots:+$roots }$1"
 }
 
+# ks_find_by_environment NAME=VALUE keeps a protected daemon from other daemons' patterns while its
+# manager gives no answer. Children inherit the variable, and one of them may be a bot.
+ks_find_by_environment() {
+    ks_in "$id" "$ks_protected" || return 0
+    ks_said=$(ks_list_carriers "$1" 2>/dev/null | awk '
+        { parent[$1] = $2 }
+        END { for (pid in parent) if (!(parent[pid] in parent)) print pid }
+    ')
+    for ks_pid in $ks_said; do ks_add_root "$ks_pid"; done
+}
+
+# Prints the pid and the parent of each process that has this in its environment.
+ks_list_carriers() {
+    if [ ! -d "$ks_proc/$$" ]; then
+        ps axeww -o pid= -o ppid= -o command= | KS_SOUGHT=$1 awk 'index($0 " ", " " ENVIRON["KS_SOUGHT"] " ") { print $1, $2 }'
+        return
+    fi
+    grep -lsxzF -- "$1" "$ks_proc"/[0-9]*/environ | while read -r ks_file; do
+        read -r ks_stored <"${ks_file%/*}/stat" || continue
+        ks_parent=${ks_stored##*) ? }
+        echo "${ks_stored%% *} ${ks_parent%% *}"
+    done
+}
+
 # The manager will not start it again, but would not refuse to, so the driver waits out the settle.
 ks_hold_loosely() {
     ks_set loose 1

@@ -110,15 +110,22 @@ docker_find_in_docker() {
 }
 
 docker_find_in_podman() {
-    [ -n "$m_container" ] || return 0
-    ks_said=$(grep -lsxzF -- "$m_container" "$ks_proc"/[0-9]*/cmdline)
+    ks_said=$(grep -lsx conmon "$ks_proc"/[0-9]*/comm)
     for docker_file in $ks_said; do
         docker_file=${docker_file%/*}
-        grep -qsx conmon "$docker_file/comm" || continue
+        docker_is_monitor "$({ tr '\0' ' ' <"$docker_file/cmdline"; } 2>/dev/null)" || continue
         ks_said=$(grep -lsx "PPid:.${docker_file##*/}" "$ks_proc"/[0-9]*/status)
         docker_pid=${ks_said%%/status*}
         [ -z "$docker_pid" ] || docker_protect_all "${docker_pid##*/}"
     done
+}
+
+# docker_is_monitor ARGUMENTS. They hold no labels, so a service is known by the names that Compose gives.
+docker_is_monitor() {
+    [ -z "$m_container" ] || { ks_in "$m_container" "$1"; return; }
+    docker_name=${1#* -n } && docker_name=${docker_name%% *}
+    case ${docker_name##*[-_]} in '' | *[!0-9]*) return 1 ;; esac
+    ks_in "${docker_name%[-_]*}" "${m_project}_$m_service $m_project-$m_service"
 }
 
 # Its name counts too, as the engine may have been too slow to give its id.

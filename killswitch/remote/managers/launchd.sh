@@ -34,6 +34,7 @@ launchd_probe() {
     else
         launchd_read_absence
     fi
+    [ "$state" != unknown ] || ks_find_by_environment "XPC_SERVICE_NAME=$m_label"
 }
 
 # 113 is no such job, and 112 no such domain. 125 is what a login over SSH may get for a GUI's.

@@ -71,13 +71,7 @@ supervisor_explain() {
         *'Permission denied'* | *PermissionError*) ks_state unknown "this login may not use supervisord's socket; set sudo: true" ;;
         *) ks_state unknown "cannot ask supervisord: $ks_gist" ;;
     esac
-    # With no answer, a protected program still has to be kept from other daemons' patterns.
-    ks_in "$id" "$ks_protected" || return 0
-    ks_said=$(grep -lsxzF "SUPERVISOR_PROCESS_NAME=${m_program#*:}" "$ks_proc"/[0-9]*/environ 2>/dev/null)
-    for supervisor_file in $ks_said; do
-        supervisor_file=${supervisor_file%/*}
-        ks_add_root "${supervisor_file##*/}"
-    done
+    ks_find_by_environment "SUPERVISOR_PROCESS_NAME=${m_program#*:}"
 }
 
 # One client each, because it stops the names that it is given one after the other.

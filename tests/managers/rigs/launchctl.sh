@@ -35,7 +35,7 @@ keep() {
     uid=0
     [ "$domain" = system ] || uid=${domain#*/}
     while [ ! -e "$job/leaving" ]; do
-        setsid setpriv "--reuid=$uid" "--regid=$uid" --clear-groups "$(string Program "$job/plist")" &
+        XPC_SERVICE_NAME=$label setsid setpriv "--reuid=$uid" "--regid=$uid" --clear-groups "$(string Program "$job/plist")" &
         pid=$!
         set_state "running $pid"
         wait "$pid"
