@@ -71,7 +71,8 @@ def test_bad_usage_leaves_no_file(arguments, words, capfd):
     assert list(Path().iterdir()) == []
 
 
-def test_a_write_that_fails_half_way_leaves_no_file():
+def test_a_write_that_fails_half_way_leaves_no_file(monkeypatch):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # The limit would cut its data short too.
     done = subprocess.run(
         [sys.executable, "-B", "-m", "killswitch", "init", "--no-pin"],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
