@@ -12,10 +12,10 @@ from killswitch.journal import Journal
 from killswitch.paths import state_root
 from killswitch.remote import jobs
 from killswitch.serve.connections import Connections
+from killswitch.serve.enforce import Enforcer
+from killswitch.serve.lease import Leases
 from killswitch.switch import KillSwitch
 from killswitch.switch.context import Context
-from killswitch.switch.enforcing import Enforcer
-from killswitch.switch.leasing import Leases
 
 if TYPE_CHECKING:
     from killswitch.serve.service import Service

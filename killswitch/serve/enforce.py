@@ -4,24 +4,190 @@ of controllers can do this at once, and one that restarts carries on.
 
 import asyncio
 import math
-from collections.abc import Coroutine
+from collections import Counter
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from killswitch import plan
-from killswitch.model import Halt
-from killswitch.plan import Plan, ServerPlan
-from killswitch.remote import jobs
+from killswitch.inventory import Server
+from killswitch.model import Halt, Kind, Role, State, Status, Step
+from killswitch.plan import Plan, ServerPlan, make, scope_of
+from killswitch.remote import Job, Outcome, folder, jobs, records
 from killswitch.remote.folder import Folder
-from killswitch.switch import breaches, rules
-from killswitch.switch.armed import Kept, Log
-from killswitch.switch.breaches import Sighting, Wanted
+from killswitch.switch import rules
+from killswitch.switch.board import Board
 from killswitch.switch.context import Context
-from killswitch.switch.mending import Mender
+from killswitch.switch.halting import Halting
 from killswitch.switch.reading import Memory, agree
+from killswitch.switch.stopping import Order, stop_server
 
 if TYPE_CHECKING:
     from killswitch.actions.venues import Venues
+
+
+class Kept(Protocol):
+    """The connections that it keeps."""
+
+    def is_armed(self, name: str) -> bool:
+        """Whether this server has one that answers."""
+
+    async def until_armed(self, name: str) -> None:
+        """Return once it has."""
+
+    async def ask(self, server: Server, job: Job) -> Outcome:
+        """Run a job on it, or fail at once without one."""
+
+
+class Log(Protocol):
+    """Its output and its audit log."""
+
+    def __call__(self, event: str, text: str, **fields: object) -> None:
+        """Print the text and log the event, without waiting for either."""
+
+
+Wanted = Sequence[tuple[Halt, ServerPlan]]
+"""The active halts that cover one server, the highest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """One survey of one server. A daemon whose state is unknown is in none of the sets."""
+
+    folder: Folder
+    running: frozenset[str]
+    stopped: frozenset[str]
+    gated: frozenset[str]
+    """Running, with evidence that its gate reads the records."""
+    busy: bool
+    """A halt was at work there."""
+
+    @classmethod
+    def of(cls, outcome: Outcome, daemons: Sequence[str], inventory_name: str) -> "Survey":
+        """From a survey of these daemons."""
+        said = {event.padded(1)[0]: event.padded(4) for event in outcome.events if event.name == "state"}
+        states = [(name, said[str(n)]) for n, name in enumerate(daemons) if str(n) in said]
+        return cls(
+            folder.read(outcome.events, inventory_name),
+            frozenset(name for name, fields in states if fields[1] == State.RUNNING),
+            frozenset(name for name, fields in states if fields[1] == State.STOPPED),
+            frozenset(name for name, fields in states if fields[3] == "1"),
+            any(event.name == "halting" for event in outcome.events),
+        )
+
+
+def binding(wanted: Wanted, here: Folder, folders: Mapping[str, Folder]) -> Wanted:
+    """The halts that this server must obey, whatever a resume elsewhere has got round to.
+
+    One that it lacks does not bind it while more servers have released it than hold it: that resume
+    may have missed too many of them ever to have a majority.
+    """
+    return [
+        (halt, plan)
+        for halt, plan in wanted
+        if halt.id not in here.released and (halt.id in here.halts or _lead(halt, folders.values()) >= 0)
+    ]
+
+
+def escapes(wanted: Wanted, seen: Survey, suspects: Collection[str]) -> Iterator[tuple[Halt, ServerPlan]]:
+    """For each halt, a plan of only the suspects that run in spite of it. None is in two plans."""
+    loose = set(seen.running.intersection(suspects))
+    for halt, plan in wanted:
+        spared = plan.gated & seen.gated if halt.id in seen.folder.halts else frozenset()
+        if daemons := tuple(daemon for daemon in plan.daemons if daemon.name in loose - spared):
+            loose.difference_update(daemon.name for daemon in daemons)
+            yield halt, replace(plan, daemons=daemons, env_files=())
+
+
+def _lead(halt: Halt, folders: Iterable[Folder]) -> int:
+    return sum(-1 if halt.id in one.released else halt.id in one.halts for one in folders)
+
+
+_REPEAT = 60.0
+"""A failure that goes on is logged again this often."""
+
+
+class Mender:
+    """Each halt goes out under its own id: that is idempotent, and refused where it was released."""
+
+    def __init__(self, context: Context, venues: "Venues | None", log: Log) -> None:
+        self._context, self._venues, self._log = context, venues, log
+        self._at_work: Counter[str] = Counter()
+        self._failed: dict[tuple[str, ...], float] = {}
+        self._rest_until: dict[tuple[str, str], float] = {}
+        self._clock = asyncio.get_running_loop().time
+        self._cancelling = asyncio.Lock()
+        self._to_cancel: set[str] = set()
+
+    def is_at_work(self, server: str) -> bool:
+        """Whether something that it sent there has yet to end."""
+        return bool(self._at_work[server])
+
+    def is_due(self, server: str, daemon: str) -> bool:
+        """A daemon that would not stop is left for as long as that took: a resume waits for halts at work."""
+        return self._clock() >= self._rest_until.get((server, daemon), 0.0)
+
+    async def mend(self, orders: Wanted, plan_of: Callable[[Halt], Plan | None], *, returned: bool) -> None:
+        """Apply these in turn. A trader that was running may have placed orders, so cancel those again."""
+        name = orders[0][1].server.name
+        self._at_work[name] += 1
+        try:
+            traded = [halt for halt, plan in orders if await self._apply(halt, plan, returned)]
+        finally:
+            self._at_work[name] -= 1
+        for halt in traded:
+            await self._cancel_orders(halt, plan_of)
+
+    async def _apply(self, halt: Halt, plan: ServerPlan, returned: bool) -> bool:
+        """Returns whether it stopped a trading daemon."""
+        board, name = Board(), plan.server.name
+        if (await stop_server(self._context, Order(halt, records.encode(halt)), plan, board)).released:
+            return False
+        for step in (step for step in board.steps if not step.ok):
+            self._rest_until[name, step.name] = self._clock() + board.elapsed
+        stopped = [
+            s.name for s in board.steps if s.kind is Kind.DAEMON and s.status is Status.DONE and not s.spared
+        ]
+        if returned:
+            done = (
+                f"{name} lacked the {halt.level.title} {halt.id}; stopped {', '.join(stopped) or 'nothing'}"
+            )
+            self._tell("server_halted", done, halt, name, board.steps)
+        else:
+            done = f"{', '.join(daemon.name for daemon in plan.daemons)} came back on {name}"
+            self._tell(
+                "respawn_stopped",
+                f"{done}; stopped {', '.join(stopped) or 'nothing'}",
+                halt,
+                name,
+                board.steps,
+            )
+        return any(daemon.role is Role.TRADING and daemon.name in stopped for daemon in plan.daemons)
+
+    async def _cancel_orders(self, halt: Halt, plan_of: Callable[[Halt], Plan | None]) -> None:
+        self._to_cancel.add(halt.id)
+        async with self._cancelling:  # One sweep does for all the servers that were waiting for it.
+            plan = plan_of(halt) if halt.id in self._to_cancel else None
+            self._to_cancel.discard(halt.id)
+            if steps := tuple(step for step in (plan.actions if plan else ()) if step.kind is Kind.VENUE):
+                board = Board()
+                await Halting(self._context, halt, Plan((), steps, (), (), ()), board, self._venues, ()).run(
+                    False
+                )
+                done = f"went through {', '.join(step.name for step in steps)} again for open orders"
+                self._tell("orders_cancelled", done, halt, "", board.steps)
+
+    def _tell(self, event: str, text: str, halt: Halt, server: str, steps: Sequence[Step]) -> None:
+        now, failures = self._clock(), [step for step in steps if not step.ok]
+        self._failed = {key: at for key, at in self._failed.items() if now - at < _REPEAT}
+        key = (event, halt.id, server, *(step.name for step in failures))
+        progress = any(step.status is Status.DONE for step in steps)
+        if failures and key in self._failed and not progress:
+            return
+        self._failed[key] = now
+        text += "".join(f"; {step.status.upper()} {step.name}: {step.detail}" for step in failures)
+        fields = {"halt_id": halt.id, "server": server or None, "steps": [step.to_dict() for step in steps]}
+        self._log(event, text, success=not failures, **fields)
+
 
 ROUND = 1.0
 _IDLE_LOOKS = 4
@@ -45,7 +211,7 @@ class _Watch:
     looking: bool = False
     judged: bool = False
     folder: Folder | None = None
-    fresh: Sighting | None = None
+    fresh: Survey | None = None
     stopped: frozenset[str] = frozenset()
     lacking: dict[str, float] = field(default_factory=dict)
     """The halts whose record is missing, and since when."""
@@ -110,7 +276,7 @@ class Enforcer:
         job = jobs.survey_job(context.site(server), [context.targets[d] for d in daemons], gated, ask)
         watch.looked, watch.looking = self._clock(), True
         outcome = await self._kept.ask(server, replace(job, body=f"{job.body}\n{_AT_WORK}"))
-        seen = Sighting.of(outcome, daemons, context.inventory.name)
+        seen = Survey.of(outcome, daemons, context.inventory.name)
         watch.looking = False
         watch.folder, watch.fresh = (seen.folder, seen) if seen.folder.whole else (None, None)
 
@@ -130,10 +296,8 @@ class Enforcer:
         # A record that cannot be read says nothing of what to stop. Gates refuse all the same.
         halts = [view.confined(halt) for halt in view.active if halt.inventory]
         halts.sort(key=lambda halt: halt.level, reverse=True)
-        self._plans = {halt: self._plans.get(halt) or plan.make(context.inventory, halt) for halt in halts}
-        self._covered = {
-            name for halt in view.active for name in plan.scope_of(context.inventory, halt).servers
-        }
+        self._plans = {halt: self._plans.get(halt) or make(context.inventory, halt) for halt in halts}
+        self._covered = {name for halt in view.active for name in scope_of(context.inventory, halt).servers}
         self._wanted = {}
         for halt, planned in self._plans.items():
             for one in planned.servers:
@@ -153,7 +317,7 @@ class Enforcer:
         if seen is None:
             return
         wanted: Wanted = self._wanted.get(name, [])
-        wanted = wanted and breaches.binding(wanted, seen.folder, self._folders)
+        wanted = wanted and binding(wanted, seen.folder, self._folders)
         now, absent = self._clock(), [halt.id for halt, _ in wanted if halt.id not in seen.folder.halts]
         since, watch.judged = now + (_ON_ITS_WAY if watch.judged else 0.0), True
         watch.lacking = {halt_id: watch.lacking.get(halt_id, since) for halt_id in absent}
@@ -170,7 +334,7 @@ class Enforcer:
         else:
             arrived = [(halt, one) for halt, one in wanted if halt.id in watch.sent or halt.id not in absent]
             due = [daemon for daemon in suspects if self._mender.is_due(name, daemon)]
-            for escape in breaches.escapes(arrived, seen, due):
+            for escape in escapes(arrived, seen, due):
                 self._mend([escape], returned=False)
 
     def _missed(self, wanted: Wanted, watch: _Watch) -> Wanted:

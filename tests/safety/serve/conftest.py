@@ -5,8 +5,8 @@ import gc
 
 import pytest
 
+from killswitch.serve import enforce
 from killswitch.serve.service import Service
-from killswitch.switch import enforcing
 from tests.safety.rig import until
 
 
@@ -41,12 +41,12 @@ class Serving:
 
 @pytest.fixture
 async def serving(fleet, monkeypatch):
-    monkeypatch.setattr(enforcing, "ROUND", 0.08)
-    monkeypatch.setattr(enforcing, "_LACKING", 0.25)
+    monkeypatch.setattr(enforce, "ROUND", 0.08)
+    monkeypatch.setattr(enforce, "_LACKING", 0.25)
     started = []
 
     async def start(switch, on_its_way=60):
-        monkeypatch.setattr(enforcing, "_ON_ITS_WAY", on_its_way)
+        monkeypatch.setattr(enforce, "_ON_ITS_WAY", on_its_way)
         started.append(Serving(switch.inventory))
         return await started[-1].says("armed: ")
 

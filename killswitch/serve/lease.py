@@ -8,7 +8,7 @@ from killswitch.inventory import Inventory, Server
 from killswitch.model import Halt, Level
 from killswitch.remote import Job, Outcome
 from killswitch.remote.lease import Lease
-from killswitch.switch.armed import Kept, Log
+from killswitch.serve.enforce import Kept, Log
 from killswitch.switch.context import Context
 from killswitch.text import seconds
 

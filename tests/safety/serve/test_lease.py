@@ -7,7 +7,7 @@ import pytest
 
 from killswitch import Level
 from killswitch.remote.targets import owner
-from killswitch.switch import leasing
+from killswitch.serve import lease as leasing
 from tests.safety.rig import STATE, entry, succeeded, switch_for, until
 
 LONG = "10m"
