@@ -53,7 +53,7 @@ def _render(inventory: "Inventory") -> bytes:
 
 
 def _check(run: Invocation, path: str) -> int:
-    from killswitch.export.seal import staleness
+    from killswitch.export.script import staleness
 
     inventory = run.load()
     why = staleness(_read(path), inventory, _render)

@@ -39,19 +39,19 @@ def init(run: Invocation, name: str, from_ansible: str | None, discover: bool, n
     file. On an existing inventory, --discover alone prints the entries that it lacks.
     """
     from killswitch.cli.pin import new_pin_hash
-    from killswitch.init import writing
+    from killswitch.init.draft import create, destination, ensure_free, shadowing
     from killswitch.inventory.validating import validate
 
-    path = writing.destination(run.inventory_path)
+    path = destination(run.inventory_path)
     if discover and from_ansible is None and os.path.isfile(path):
         return _print_missing(run, path)
-    writing.ensure_free(path)
+    ensure_free(path)
     draft, reader = _draft(name, from_ansible)
     inventory = validate(draft.text().encode(), path)
     draft = replace(draft, pin_hash="none" if no_pin else new_pin_hash(run))
     found = _discover(run, inventory) if discover else None
-    writing.create(path, replace(draft, daemons=tuple(found.lines(inventory) if found else ())).text())
-    warnings = list(writing.shadowing(path, run.inventory_path))
+    create(path, replace(draft, daemons=tuple(found.lines(inventory) if found else ())).text())
+    warnings = list(shadowing(path, run.inventory_path))
     document = {
         **_document(inventory, found),
         "left_out": draft.left_out,

@@ -1,6 +1,9 @@
-"""The plan of all four levels, as calls: a place, and the job that each level runs there."""
+"""The plan of all four levels as calls (a place, and the job of each level there), and as rows for awk."""
 
-from collections.abc import Iterator
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,19 +11,41 @@ from killswitch import plan
 from killswitch.actions.registries import sqlite
 from killswitch.actions.registries.sql import Way
 from killswitch.actions.registries.tables import LOCK_SHARE
-from killswitch.export.blanks import blank
 from killswitch.inventory import Inventory, Registry, Server
-from killswitch.model import Halt, Kind, Level, Status, Step
-from killswitch.remote import Job, jobs
+from killswitch.model import Halt, Kind, Level, Role, Status, Step
+from killswitch.remote import Job, jobs, quote
 from killswitch.remote.script import assign
 from killswitch.remote.targets import Target
 
+_MARK = os.urandom(12).hex()
+_BLANK = re.compile(f"{_MARK}([a-z_]+){_MARK}")
 LEVELS = (Level.ASSET, Level.TRADING, Level.AGENTS, Level.ALL)
 _REVOKE = str(Path(__file__).with_name("revoke.sh"))
+Row = tuple[object, ...]
+_ESCAPES = str.maketrans({"%": "%25", "\n": "%0A", "\t": "%09"})
+_CASED_BELOW = 0x20000
+_BEYOND = {
+    Kind.VENUE: ("venues", "cancel the open orders at"),
+    Kind.HOOK: ("hooks", "run the hook"),
+    Kind.REGISTRY: ("tokens", "revoke the tokens in"),
+}
+
+
+def blank(variable: str) -> str:
+    """Stands for the script's `kx_<variable>`. It passes unchanged through shell, SQL and JSON quoting.
+
+    The value lands inside those quotes as it is, so it must never hold a single quote.
+    """
+    return f"{_MARK}{variable}{_MARK}"
+
+
+def word(text: str) -> str:
+    """One shell word for the text, with its blanks filled."""
+    return _BLANK.sub(lambda found: f"'\"$kx_{found[1]}\"'", quote(text))
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class PlannedJob:
     """A job, and its steps under the numbers that its events give them. Equal servers share one."""
 
     job: Job
@@ -29,19 +54,19 @@ class Work:
 
 
 @dataclass(slots=True)
-class Call:
+class ScriptCall:
     """One server's part of a halt, or one registry's. With no server, it runs where the script does."""
 
     server: Server | None
     is_registry: bool = False
-    work: dict[Level, Work] = field(default_factory=dict)
+    work: dict[Level, PlannedJob] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
-class Playbook:
+class ScriptPlan:
     """All that the script can do, and by level what it cannot."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[ScriptCall, ...]
     """The servers in the inventory's order, and then the registries."""
     beyond: dict[Level, list[Step]]
     faults: dict[Level, list[Step]]
@@ -56,11 +81,11 @@ def blank_halt(inventory: Inventory, level: Level) -> Halt:
     return Halt(blank("halt"), level, inventory.name, tuple(inventory.servers), assets, (), *signature)
 
 
-def playbook(inventory: Inventory) -> Playbook:
+def script_plan(inventory: Inventory) -> ScriptPlan:
     """Ask the planner about each level."""
-    servers = {name: Call(server) for name, server in inventory.servers.items()}
-    registries: dict[str, Call] = {}
-    book = Playbook((), {}, {}, {})
+    servers = {name: ScriptCall(server) for name, server in inventory.servers.items()}
+    registries: dict[str, ScriptCall] = {}
+    whole = ScriptPlan((), {}, {}, {})
     targets = {name: Target.of(daemon) for name, daemon in inventory.daemons.items()}
     placed = plan.by_server(inventory.daemons.values())
     for level in LEVELS:
@@ -71,25 +96,25 @@ def playbook(inventory: Inventory) -> Playbook:
             site = jobs.Site(part.server.dir, inventory.timing, there)
             servers[part.server.name].work[level] = _halt_work(site, halt, part)
         # The script judges the assets that it is given.
-        book.faults[level] = [fault for fault in planned.faults if level is not Level.ASSET]
-        book.beyond[level] = [step for step in planned.actions if not _is_sqlite(inventory, step)]
-        book.grace[level] = max((d.grace for part in planned.servers for d in part.daemons), default=0.0)
+        whole.faults[level] = [fault for fault in planned.faults if level is not Level.ASSET]
+        whole.beyond[level] = [step for step in planned.actions if not _is_sqlite(inventory, step)]
+        whole.grace[level] = max((d.grace for part in planned.servers for d in part.daemons), default=0.0)
         for step in (step for step in planned.actions if _is_sqlite(inventory, step)):
             try:
                 work = _revoke_work(inventory, inventory.registries[step.name])
             except ValueError as error:
-                book.faults[level].append(replace(step, status=Status.FAILED, detail=str(error)))
+                whole.faults[level].append(replace(step, status=Status.FAILED, detail=str(error)))
                 continue
             place = inventory.servers[step.server] if step.server else None
-            registries.setdefault(step.name, Call(place, is_registry=True)).work[level] = work
-    return replace(book, calls=(*servers.values(), *registries.values()))
+            registries.setdefault(step.name, ScriptCall(place, is_registry=True)).work[level] = work
+    return replace(whole, calls=(*servers.values(), *registries.values()))
 
 
 def _is_sqlite(inventory: Inventory, step: Step) -> bool:
     return step.kind is Kind.REGISTRY and bool(inventory.registries[step.name].sqlite)
 
 
-def _halt_work(site: jobs.Site, halt: Halt, part: plan.ServerPlan) -> Work:
+def _halt_work(site: jobs.Site, halt: Halt, part: plan.ServerPlan) -> PlannedJob:
     known = {target.name: target for target in site.daemons}
     targets = [*(known[daemon.name] for daemon in part.daemons), *map(Target.of, part.env_files)]
     job = jobs.halt_job(site, halt, blank("record"), targets, part.gated, ())
@@ -99,15 +124,15 @@ def _halt_work(site: jobs.Site, halt: Halt, part: plan.ServerPlan) -> Work:
         (str(number), target.kind, target.name, target.kind is Kind.DAEMON and target.name in part.gated)
         for number, target in enumerate(targets)
     )
-    return Work(job, (("record", Kind.RECORD, "record", False), *steps))
+    return PlannedJob(job, (("record", Kind.RECORD, "record", False), *steps))
 
 
-def _revoke_work(inventory: Inventory, registry: Registry) -> Work:
+def _revoke_work(inventory: Inventory, registry: Registry) -> PlannedJob:
     ways = dict(_ways(inventory, registry))
     lines = [f"ks_way_{name}() {{\n{job.body}\n}}" for name, job in ways.items()]
     lines += [assign(ks_database=sqlite.location(registry, inventory)), "ks_revoke"]
     job = replace(ways["01"], body="\n".join(lines), needs=(*ways["01"].needs, _REVOKE))
-    return Work(job, (("0", Kind.REGISTRY, registry.name, False),))
+    return PlannedJob(job, (("0", Kind.REGISTRY, registry.name, False),))
 
 
 def _ways(inventory: Inventory, registry: Registry) -> Iterator[tuple[str, Job]]:
@@ -117,3 +142,83 @@ def _ways(inventory: Inventory, registry: Registry) -> Iterator[tuple[str, Job]]
         for save in (True, False):
             script = [*prelude, *sql.revoke(Way(blank("halt"), save=save, hex_only=hex_only))]
             yield f"{hex_only:d}{save:d}", sqlite.script_job(path, script, deadline)
+
+
+def table(inventory: Inventory, whole: ScriptPlan, jobs: Mapping[PlannedJob, int]) -> str:
+    """Every row."""
+    rows = [
+        ("inventory", inventory.name, inventory.path, os.uname().nodename),
+        *_assets(inventory),
+        *(_call(number, call, jobs) for number, call in enumerate(whole.calls)),
+        *(("step", job, *step[:3], _flag(step[3])) for work, job in jobs.items() for step in work.steps),
+        *(("fault", int(level), s.name, s.detail) for level in LEVELS for s in whole.faults[level]),
+        *(("undone", int(level), *row) for level in LEVELS for row in _undone(inventory, whole, level)),
+    ]
+    return lines(rows)
+
+
+def lines(rows: Iterable[Row]) -> str:
+    """Rows as text."""
+    return "".join("\t".join(str(cell).translate(_ESCAPES) for cell in row) + "\n" for row in rows)
+
+
+def alphabet(names: Iterable[str]) -> Iterator[Row]:
+    """What awk must know of Unicode to compare any text with these names as Python would.
+
+    A letter whose folded form shares nothing with them can only match a star, folded or not.
+    """
+    used = {letter for name in names for letter in name.casefold()}
+    yield from (("fold", *pair) for pair in _folds() if used.intersection(pair[1]))
+    yield ("spaces", *(code for code in range(1, 0x3001) if chr(code).isspace()))
+
+
+def locality(call: ScriptCall) -> str:
+    """`local` was settled for the exporting machine. Anywhere else it would halt the wrong one."""
+    return "always" if not call.server else "exported" if call.server.local else ""
+
+
+@functools.cache
+def _folds() -> list[tuple[str, str]]:
+    letters = map(chr, range(_CASED_BELOW))
+    return [(letter, letter.casefold()) for letter in letters if letter.casefold() != letter]
+
+
+def _assets(inventory: Inventory) -> Iterator[Row]:
+    known, any_asset = plan.known_assets(inventory)
+    yield from alphabet(known)
+    yield from (("known", name.casefold(), name) for name in dict.fromkeys(known))
+    if any_asset:
+        yield ("open",)
+    for daemon in inventory.daemons.values():
+        if daemon.role is Role.TRADING:
+            yield ("trader", daemon.name)
+            yield from (("trades", asset.casefold()) for asset in daemon.assets or ())
+
+
+def _call(number: int, call: ScriptCall, jobs: Mapping[PlannedJob, int]) -> Row:
+    server = call.server
+    retired = server.retired if server and server.retired and not call.is_registry else ""
+    fenced = _flag(bool(server and server.fence))
+    numbers = (jobs[call.work[level]] if level in call.work else "" for level in LEVELS)
+    return (
+        "call",
+        number,
+        server.name if server else "this machine",
+        retired,
+        fenced,
+        locality(call),
+        *numbers,
+    )
+
+
+def _undone(inventory: Inventory, whole: ScriptPlan, level: Level) -> Iterator[tuple[str, str]]:
+    for step in whole.beyond[level]:
+        what, act = _BEYOND[step.kind]
+        yield what, f"{act} {step.name}"
+    # As in the command, a notice that is not sent does not fail the halt.
+    if due := [name for name, notifier in inventory.notify.items() if notifier.level <= level]:
+        yield "", f"send the notices ({', '.join(due)}); tell the team yourself"
+
+
+def _flag(value: bool) -> str:
+    return "1" if value else ""

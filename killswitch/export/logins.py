@@ -21,7 +21,7 @@ _HOP = ("ControlMaster=no", "ControlPath=none", *openssh.KEEPALIVE)
 
 
 @dataclass(frozen=True, slots=True)
-class Login:
+class SshCommands:
     """How the script reaches one server."""
 
     commands: tuple[str, ...]
@@ -30,11 +30,11 @@ class Login:
     """Equal for the servers whose logins count against one sshd's MaxStartups. Empty if there is none."""
 
 
-def logins(inventory: Inventory) -> dict[str, Login]:
+def logins(inventory: Inventory) -> dict[str, SshCommands]:
     """Each server's login, through the bastions that the inventory or ssh_config names today."""
     patience = math.ceil(inventory.timing.deadline)
     return {
-        name: Login(tuple(_command(target, patience) for target in targets), _bastion(targets[0]))
+        name: SshCommands(tuple(_command(target, patience) for target in targets), _bastion(targets[0]))
         for name, targets in asyncio.run(_routes(inventory)).items()
     }
 

@@ -120,7 +120,7 @@ kx_sign() {
 
 kx_prepare() {
     kx_results='' kx_log='' kx_prepared='' kx_misused=''
-    eval "$(kx_awk request "$kx_request_awk")"
+    eval "$(kx_awk request)"
     [ -z "$kx_misused" ] || kx_misuse "$kx_misused"
     if [ -z "$kx_prepared" ]; then
         echo 'Error: this script needs a working awk; nothing was done' >&2
@@ -167,7 +167,7 @@ kx_to_log() {
 # The status is the report's, whether or not the screen takes it.
 kx_conclude() {
     kx_to_log kx_show "$1" steps
-    kx_text=$(kx_awk "$1" "$kx_report_awk")
+    kx_text=$(kx_awk "$1")
     kx_status=$?
     printf '%s\n' "$kx_text" 2>/dev/null
     [ "$kx_status" != 0 ] || exit 0
@@ -175,7 +175,7 @@ kx_conclude() {
 }
 
 kx_show() {
-    kx_text=$(kx_awk "$1" "$kx_report_awk" "${2-}")
+    kx_text=$(kx_awk "$1" "${2-}")
     printf '%s\n' "$kx_text" 2>/dev/null
 }
 
@@ -183,12 +183,12 @@ kx_say() {
     KX_TEXT=$1 KX_WIDTH=$kx_width LC_ALL=C awk "$kx_text_awk"'BEGIN { say(ENVIRON["KX_TEXT"]) }'
 }
 
-# kx_awk MODE PROGRAM [steps]. Text goes in the environment: -v would read escapes in it.
+# kx_awk MODE [steps]. Text goes in the environment: -v would read escapes in it.
 kx_awk() {
     printf '%s%s\n' "$kx_table" "$kx_results" |
-        KX_MODE=$1 KX_STEPS=${3-} KX_LEVEL=$kx_level KX_ASSETS=$kx_assets KX_REASON=$kx_reason \
+        KX_MODE=$1 KX_STEPS=${2-} KX_LEVEL=$kx_level KX_ASSETS=$kx_assets KX_REASON=$kx_reason \
             KX_ACTOR=$kx_actor KX_LOG=$kx_log KX_SCRIPT=$0 KX_WIDTH=$kx_width KX_HERE=$kx_here LC_ALL=C \
-            awk "$kx_text_awk$kx_assets_awk$kx_table_awk$2"
+            awk "$kx_text_awk$kx_assets_awk$kx_plan_awk$kx_report_awk"
 }
 
 # Counts the calls that are over, because a local shell past its deadline may keep the pipe open.

@@ -31,7 +31,8 @@ function give(call, number, status, detail, held) {
 END {
     MODE = ENVIRON["KX_MODE"]
     read_assets()
-    if (MODE == "heading") print printable(INVENTORY "  exported from " SOURCE)
+    if (MODE == "request") print_request()
+    else if (MODE == "heading") print printable(INVENTORY "  exported from " SOURCE)
     else if (MODE == "start") say("Halting " subject() " on " counted(servers(), "server"))
     else {
         check_assets()

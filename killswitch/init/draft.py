@@ -1,11 +1,16 @@
-"""The text of a new inventory."""
+"""A new inventory: its text, where it goes, and writing it without harming what exists."""
 
 import dataclasses
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from killswitch.init.entries import Entry, flow
+from killswitch.inventory.discovery import absolute, find
 from killswitch.inventory.sections.servers import Login
+from killswitch.model import UsageError
+from killswitch.paths import PLACES, VARIABLE
 from killswitch.text import fold, printable
 
 _TEXT = """\
@@ -89,3 +94,35 @@ def _server_lines(servers: dict[str, Entry], shared: Entry) -> Iterator[str]:
         for name in fold(names, ":"):
             # Outside [...] and {...}, a range needs no quotes.
             yield f"  {name if '[' in name and not name.startswith('[') else flow(name)}: {keys}"
+
+
+def destination(asked: str | None) -> Path:
+    return absolute(asked or os.environ.get(VARIABLE) or PLACES[-1])
+
+
+def ensure_free(path: Path) -> None:
+    """Raises UsageError, before anyone has typed a PIN for nothing."""
+    if os.path.lexists(path):
+        raise UsageError(f"{path} exists, and init never overwrites; edit it, or name a new file with -i")
+
+
+def create(path: Path, text: str) -> None:
+    """Write the whole file or none of it. It is private, since a short PIN can be guessed from its hash."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(text.encode())
+        except OSError:
+            path.unlink()
+            raise
+    except OSError as error:
+        ensure_free(path)
+        raise UsageError(f"{path} cannot be written ({error.strerror}); name another place with -i") from None
+
+
+def shadowing(path: Path, asked: str | None) -> Iterator[str]:
+    """A warning if plain commands would use another inventory than the new one."""
+    if not asked and (used := find(None)[0]) != path:
+        yield f"commands will use {used} instead, unless you pass -i"

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from killswitch.assets import overlap
+from killswitch.export.calls import alphabet, lines
 from killswitch.export.script import source
-from killswitch.export.table import alphabet, lines
 from killswitch.switch.requests import asset_names
 from tests.fleet import require
 
@@ -28,7 +28,7 @@ LEFT = """END {
 def stopped(awk, halted, traded):
     """Whether the script would stop a daemon for each of `traded`, and how many assets it saw."""
     rows = [row for n, name in enumerate(traded) for row in (("trader", n), ("trades", name.casefold()))]
-    program = "".join(source(f"{name}.awk") for name in ("text", "assets", "table")) + LEFT
+    program = "".join(source(f"{name}.awk") for name in ("text", "assets", "plan")) + LEFT
     flags, count = subprocess.run(
         [shutil.which(awk[0]), *awk[1:], program],
         input=lines([*alphabet(traded), *rows]).encode(),
