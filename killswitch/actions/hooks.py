@@ -8,7 +8,7 @@ from typing import Any
 
 from killswitch.actions.command import halt_variables, run_command
 from killswitch.inventory import Inventory, MissingSecret
-from killswitch.inventory.sections.hooks import Call, Hook
+from killswitch.inventory.sections.actions import Hook, HookCall
 from killswitch.model import SCHEMA, Halt, Kind, Status, Step
 from killswitch.text import printable, seconds
 from killswitch.threads import in_thread
@@ -62,7 +62,7 @@ class _Attempt:
     verdict: _Answer = field(init=False)
     """What to report if the time ran out now."""
 
-    async def step(self, act: Call, verify: Call | None) -> Step:
+    async def step(self, act: HookCall, verify: HookCall | None) -> Step:
         began = time.monotonic()
         self.verdict = _Answer(Status.UNKNOWN, f"did not finish within {seconds(self.timeout)}")
         work = asyncio.create_task(self._work(act, verify))
@@ -77,7 +77,7 @@ class _Attempt:
         detail = printable(self.verdict.words)
         return Step(Kind.HOOK, self.hook.name, None, status, False, detail, elapsed, unverified=unverified)
 
-    async def _work(self, act: Call, verify: Call | None) -> None:
+    async def _work(self, act: HookCall, verify: HookCall | None) -> None:
         acted = await self._call(act, "POST")
         if acted.status is Status.DONE:
             late = f"ran, but verify did not finish within {seconds(self.timeout)}"
@@ -90,7 +90,7 @@ class _Attempt:
             # A second halt may be told "already paused". The effect is what counts.
             self.verdict = _Answer(Status.ALREADY, f"verify passes, though it {acted.words}")
 
-    async def _poll(self, verify: Call) -> None:
+    async def _poll(self, verify: HookCall) -> None:
         pause = _FIRST_PAUSE
         while (read := await self._call(verify, "GET")).status is not Status.DONE:
             self.verdict = _Answer(read.status, f"ran, but verify {read.words}")
@@ -98,14 +98,14 @@ class _Attempt:
             pause = min(pause * 2, 1, self.timeout / 5)
         self.verdict = read
 
-    async def _call(self, call: Call, method: str) -> _Answer:
+    async def _call(self, call: HookCall, method: str) -> _Answer:
         if call.command is None:
             return await in_thread(lambda: self._request(call, call.method or method))
         variables = {**halt_variables(self.halt), "KILLSWITCH_ACTION": self.action}
         ran = await run_command(call.command, self.inventory, self.timeout + 1, variables)
         return _Answer(Status.DONE) if ran.ok else _Answer(Status.FAILED, ran.explain())
 
-    def _request(self, call: Call, method: str) -> _Answer:
+    def _request(self, call: HookCall, method: str) -> _Answer:
         """No message here holds the address, a header or the answer: any of them may be a secret."""
         details = {"schema": SCHEMA, "action": self.action, "hook": self.hook.name, **self._details()}
         body = call.body if call.body is not None or method == "GET" else details
@@ -136,7 +136,7 @@ class _Unsendable(Exception):
     pass
 
 
-def _send(call: Call, method: str, body: object, timeout: float) -> tuple[int, bytes]:
+def _send(call: HookCall, method: str, body: object, timeout: float) -> tuple[int, bytes]:
     """urllib, because aiohttp alone would take a third of a `before` hook's time to load."""
     import http.client
     import urllib.request as web

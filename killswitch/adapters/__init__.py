@@ -1,5 +1,5 @@
 """The gate before each tool call. Each framework has a module of its own, and none is required."""
 
-from killswitch.adapters.functions import gated
+from killswitch.adapters.checkpoint import gated
 
 __all__ = ["gated"]

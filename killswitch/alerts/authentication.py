@@ -4,7 +4,7 @@ import base64
 import hmac
 from collections.abc import Mapping
 
-from killswitch.inventory.sections.alerts import Source
+from killswitch.inventory.sections.serve import AlertSource
 
 _SIGNATURE_HEADERS = {
     "grafana": "X-Grafana-Alerting-Signature",
@@ -14,12 +14,12 @@ _SIGNATURE_HEADERS = {
 _TIMESTAMP_AGE = 300.0
 
 
-def key_of(source: Source) -> bytes:
+def key_of(source: AlertSource) -> bytes:
     """The source's secret. Raises MissingSecret. A secret read from a file often ends in a newline."""
     return _raw(source.secret.reveal().strip())
 
 
-def shows_secret(source: Source, headers: Mapping[str, str]) -> bool:
+def shows_secret(source: AlertSource, headers: Mapping[str, str]) -> bool:
     """Whether the headers hold the secret itself, so that the body need not be read to decide."""
     if source.kind == "pagerduty":
         return False
@@ -29,12 +29,12 @@ def shows_secret(source: Source, headers: Mapping[str, str]) -> bool:
     return any(token and hmac.compare_digest(token, key_of(source)) for token in offered)
 
 
-def claims_signature(source: Source, headers: Mapping[str, str]) -> bool:
+def claims_signature(source: AlertSource, headers: Mapping[str, str]) -> bool:
     """Whether there is a signature to check the body against."""
     return source.kind in _SIGNATURE_HEADERS and _SIGNATURE_HEADERS[source.kind] in headers
 
 
-def is_signed(source: Source, headers: Mapping[str, str], body: bytes, now: float) -> bool:
+def is_signed(source: AlertSource, headers: Mapping[str, str], body: bytes, now: float) -> bool:
     """Whether any one of the signatures fits the body. PagerDuty sends several while a key is replaced."""
     if not claims_signature(source, headers):
         return False

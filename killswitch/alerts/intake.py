@@ -15,7 +15,7 @@ from killswitch.alerts.payloads import RESOLVED, Alert, Delivery
 from killswitch.alerts.receipts import Outcome, Receipt
 from killswitch.alerts.remarks import Remarks
 from killswitch.alerts.rules import Order, Ruling, judge
-from killswitch.inventory.sections.alerts import Source
+from killswitch.inventory.sections.serve import AlertSource
 from killswitch.model import Halt, HaltResult, Level
 from killswitch.report.folding import names
 from killswitch.report.result import verdict
@@ -52,7 +52,7 @@ class Intake:
         self._halt, self._spawn, self._say = halt, spawn, say
         self._reading: asyncio.Future[set[str]] | None = None
 
-    async def receive(self, switch: "KillSwitch", source: Source, delivery: Delivery) -> Receipt:
+    async def receive(self, switch: "KillSwitch", source: AlertSource, delivery: Delivery) -> Receipt:
         """Begin the halts, and return as soon as they are journaled."""
         rulings = [judge(switch.inventory.alerts, source.name, alert) for alert in delivery.alerts]
         hits = {at: _hit(source, one.alert, one.order) for at, one in enumerate(rulings) if one.order}
@@ -73,7 +73,7 @@ class Intake:
         return Receipt(tuple(outcomes), sound, delivery.truncated)
 
     async def _lapse(
-        self, switch: "KillSwitch", source: Source, rulings: list[Ruling], hits: list[_Hit]
+        self, switch: "KillSwitch", source: AlertSource, rulings: list[Ruling], hits: list[_Hit]
     ) -> None:
         """Forget firings that are over, where the sender would not mark the next one as new."""
         over = []
@@ -91,7 +91,7 @@ class Intake:
         for claim in self._firings.forget(over):
             self._spawn(self._save(switch, claim), True)
 
-    def _begin(self, switch: "KillSwitch", source: Source, hits: list[_Hit]) -> set[Claim]:
+    def _begin(self, switch: "KillSwitch", source: AlertSource, hits: list[_Hit]) -> set[Claim]:
         """One halt for all the new firings that ask for the same level and scope, the highest first."""
         groups: dict[tuple[Level, tuple[str, ...]], list[_Hit]] = {}
         for hit in hits:
@@ -103,7 +103,9 @@ class Intake:
             self._spawn(self._carry_out(switch, source, claim, group), True)
         return begun
 
-    async def _carry_out(self, switch: "KillSwitch", source: Source, claim: Claim, hits: list[_Hit]) -> None:
+    async def _carry_out(
+        self, switch: "KillSwitch", source: AlertSource, claim: Claim, hits: list[_Hit]
+    ) -> None:
         def accepted(halt: Halt, journaled: bool) -> None:
             claim.halt_id, claim.unjournaled = halt.id, halt
             self._spawn(self._settle(switch, claim, journaled), True)
@@ -125,7 +127,7 @@ class Intake:
         return None
 
     def _give_up(
-        self, switch: "KillSwitch", source: Source, claim: Claim, hits: list[_Hit], why: str
+        self, switch: "KillSwitch", source: AlertSource, claim: Claim, hits: list[_Hit], why: str
     ) -> None:
         """No halt began, so the next delivery must try again."""
         claim.failure = why
@@ -164,7 +166,7 @@ class Intake:
     def _remark(
         self,
         switch: "KillSwitch",
-        source: Source,
+        source: AlertSource,
         delivery: Delivery,
         rulings: list[Ruling],
         resumed: list[_Hit],
@@ -184,12 +186,12 @@ class Intake:
             self._spawn(self._remarks.make(switch, source.name, max(due)[0], sentences), False)
 
 
-def _firing(source: Source, alert: Alert) -> str:
+def _firing(source: AlertSource, alert: Alert) -> str:
     labels = {name: value for name, value in alert.labels.items() if name != "status"}
     return _digest(source.name, alert.firing or labels)
 
 
-def _hit(source: Source, alert: Alert, order: Order) -> _Hit:
+def _hit(source: AlertSource, alert: Alert, order: Order) -> _Hit:
     return _Hit(
         alert, order, _firing(source, alert) + _digest(order.level, order.assets, order.only, order.dry_run)
     )
@@ -199,7 +201,7 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
-def _keywords(source: Source, hits: list[_Hit]) -> dict[str, Any]:
+def _keywords(source: AlertSource, hits: list[_Hit]) -> dict[str, Any]:
     return {
         "assets": tuple(dict.fromkeys(asset for hit in hits for asset in hit.order.assets)),
         "only": hits[0].order.only,

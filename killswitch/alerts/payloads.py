@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from killswitch.inventory.sections.alerts import Source
+from killswitch.inventory.sections.serve import AlertSource
 from killswitch.notify.marks import INCIDENT_PREFIX, SENDER, TITLE_PREFIX
 from killswitch.text import printable, seconds
 
@@ -59,7 +59,7 @@ class Delivery:
     """How many more the sender left out."""
 
 
-def parse(source: Source, body: bytes, now: float | None) -> Delivery:
+def parse(source: AlertSource, body: bytes, now: float | None) -> Delivery:
     """Read a body. With no `now`, an event's age does not count against it."""
     document = decode(body)
     if source.kind == "pagerduty":

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from killswitch.alerts.payloads import Alert
 from killswitch.assets import normalise
-from killswitch.inventory.sections.alerts import Alerts, Rule
+from killswitch.inventory.sections.serve import AlertRule, Alerts
 from killswitch.model import Level
 from killswitch.text import printable
 
@@ -65,7 +65,7 @@ def judge(alerts: Alerts, source: str, alert: Alert) -> Ruling:
     return Ruling(alert, None, tuple(trials), tuple(flaws))
 
 
-def _fits(rule: Rule, source: str, alert: Alert) -> bool:
+def _fits(rule: AlertRule, source: str, alert: Alert) -> bool:
     return (not rule.sources or source in rule.sources) and all(
         label in alert.labels and any(_like(pattern, alert.labels[label]) for pattern in patterns)
         for label, patterns in rule.match.items()

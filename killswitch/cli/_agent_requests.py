@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from killswitch.cli._invocation import Invocation
+from killswitch.identity import login
 from killswitch.model import UsageError
 from killswitch.report.lines import Line, Tone
-from killswitch.signing import login
 
 if TYPE_CHECKING:
     from killswitch.journal import Journal

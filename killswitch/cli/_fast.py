@@ -6,9 +6,9 @@ Whatever is unusual is left to the ordinary path, which explains it or hands ove
 import _signal  # type: ignore[import-not-found]  # `signal` would load enum.
 import os
 
+from killswitch.identity import login, new_id
 from killswitch.paths import PLACES, VARIABLE
 from killswitch.serve import wire
-from killswitch.signing import login, new_id
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ from killswitch.cli import _fast
 from killswitch.cli._invocation import Invocation
 from killswitch.cli._progress import Progress
 from killswitch.cli._signals import _let_the_report_out
+from killswitch.identity import login, new_id
 from killswitch.model import Halt, HaltResult, Level, Status, Step
 from killswitch.paths import PLACES, VARIABLE
 from killswitch.report.commands import halt_words, short_path
 from killswitch.report.lines import Line, Tone
 from killswitch.report.result import heading
 from killswitch.serve import wire
-from killswitch.signing import login, new_id
 
 if TYPE_CHECKING:
     import asyncio

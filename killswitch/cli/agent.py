@@ -8,8 +8,8 @@ import click
 from killswitch.cli._agent_requests import local_journal, lock_time, put
 from killswitch.cli._command import Handler, epilog, reason_option, shared_options, subcommand
 from killswitch.cli._invocation import Invocation
+from killswitch.identity import login
 from killswitch.report.lines import Line, Tone
-from killswitch.signing import login
 
 agent = click.Group(
     "agent",

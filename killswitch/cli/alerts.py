@@ -11,7 +11,7 @@ from killswitch.report.lines import Line, Tone
 
 if TYPE_CHECKING:
     from killswitch.alerts.rules import Ruling
-    from killswitch.inventory.sections.alerts import Alerts, Source
+    from killswitch.inventory.sections.serve import Alerts, AlertSource
 
 _EXAMPLES = """
     killswitch alerts test payload.json
@@ -57,7 +57,7 @@ def test(run: Invocation, file: BinaryIO, source: str | None) -> int:
     return 0
 
 
-def _sender(section: "Alerts", name: str | None, kinds: tuple[str, ...]) -> "Source":
+def _sender(section: "Alerts", name: str | None, kinds: tuple[str, ...]) -> "AlertSource":
     from killswitch.inventory.errors import quoted, suggest
 
     if name is not None:

@@ -40,8 +40,7 @@ def demo(run: Invocation, keep: bool) -> int:
     Starts three SSH servers on loopback with real processes, takes them through the four levels,
     resumes and cleans up. It needs no root and no configuration, and touches nothing of yours.
     """
-    from killswitch.demo.fleet import DemoError, running
-    from killswitch.demo.tour import Tour
+    from killswitch.demo.tour import DemoError, Tour, running
 
     def show(lines: Iterable[Line]) -> None:
         run.screen.show(lines)

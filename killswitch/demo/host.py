@@ -7,21 +7,28 @@ when its page file has been removed, or when its time is up.
 
 import asyncio
 import contextlib
+import json
 import os
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from killswitch import inventory
 from killswitch.demo.sshd import ADDRESS, EmbeddedServers
 from killswitch.demo.world import DAEMONS, KEPT_HOURS, PIN, SERVERS, World
+from killswitch.serve.service import Service
+from killswitch.serve.web.tokens import hash_token, new_token
 from killswitch.switch.pin import hash_pin
 from killswitch.threads import in_thread
+
+_LISTENING = "listening on "
 
 
 def main(world: World) -> None:
@@ -73,9 +80,9 @@ async def _serve(world: World) -> None:
 
 
 async def _keep(world: World) -> None:
-    from killswitch.demo.page import serving  # Only a kept demo pays for aiohttp.
+    # Only a kept demo pays for aiohttp.
 
-    async with serving(world):
+    async with _serving(world):
         print("ok", flush=True)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(_removal(world.page), KEPT_HOURS * 3600)
@@ -124,6 +131,32 @@ def _daemon(world: World, name: str) -> dict[str, Any]:
         "process": {"match": world.pattern(name), "start": shlex.join(world.start_command(name))},
     }
     return {key: value for key, value in entry.items() if value}
+
+
+@contextlib.asynccontextmanager
+async def _serving(world: World) -> AsyncIterator[None]:
+    """Serve the page on a free port, and leave its address and a token in `world.page`."""
+    # A fixed token would hand the fleet to every other user of this machine.
+    token, ready = new_token(), asyncio.Event()
+    settings = {"serve": {"listen": "127.0.0.1:0", "operators": {"demo": hash_token(token)}}}
+    world.inventory.write_text(world.inventory.read_text() + yaml.safe_dump(settings))
+
+    def say(line: str) -> None:
+        if line.startswith(_LISTENING):
+            world.page.write_text(json.dumps({"url": line.removeprefix(_LISTENING), "token": token}))
+            ready.set()
+
+    service = Service(inventory.load(world.inventory), say)
+    running = asyncio.create_task(service.run(asyncio.Event(), asyncio.Event()))
+    running.add_done_callback(lambda _: ready.set())
+    await ready.wait()
+    if running.done():
+        running.result()
+    try:
+        yield
+    finally:
+        running.cancel()
+        await asyncio.wait([running], timeout=5)
 
 
 if __name__ == "__main__":

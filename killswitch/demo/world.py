@@ -18,7 +18,7 @@ from typing import NamedTuple
 from killswitch.model import Role
 
 
-class Daemon(NamedTuple):
+class DemoDaemon(NamedTuple):
     """One process of the demo's fleet."""
 
     server: str
@@ -29,13 +29,13 @@ class Daemon(NamedTuple):
 
 SERVERS = ("ny1", "ny2", "ld1")
 DAEMONS = {
-    "btc-bot": Daemon("ny1", Role.TRADING, ("BTC-USD",)),
-    "maker": Daemon("ny1", Role.TRADING, ("BTC-USD", "ETH-USD"), gated=True),
-    "eth-bot": Daemon("ld1", Role.TRADING, ("ETH-USD",)),
-    "scout": Daemon("ny2", Role.AGENT),
-    "scribe": Daemon("ld1", Role.AGENT),
-    "api": Daemon("ny2", Role.SERVICE),
-    "watchdog": Daemon("ny2", Role.PROTECTED),
+    "btc-bot": DemoDaemon("ny1", Role.TRADING, ("BTC-USD",)),
+    "maker": DemoDaemon("ny1", Role.TRADING, ("BTC-USD", "ETH-USD"), gated=True),
+    "eth-bot": DemoDaemon("ld1", Role.TRADING, ("ETH-USD",)),
+    "scout": DemoDaemon("ny2", Role.AGENT),
+    "scribe": DemoDaemon("ld1", Role.AGENT),
+    "api": DemoDaemon("ny2", Role.SERVICE),
+    "watchdog": DemoDaemon("ny2", Role.PROTECTED),
 }
 PIN = "246810"
 PHRASE = "SHUTDOWN DEMO"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from killswitch import plan
 from killswitch.actions.registries import sqlite
-from killswitch.actions.registries.sql import Way
-from killswitch.actions.registries.tables import LOCK_SHARE
+from killswitch.actions.registries.sql import RevokeOptions
+from killswitch.actions.registries.stores import LOCK_SHARE
 from killswitch.inventory import Inventory, Registry, Server
 from killswitch.model import Halt, Kind, Level, Role, Status, Step
 from killswitch.remote import Job, jobs, quote
@@ -140,7 +140,7 @@ def _ways(inventory: Inventory, registry: Registry) -> Iterator[tuple[str, Job]]
     path, prelude = sqlite.location(registry, inventory), sql.prelude(deadline * LOCK_SHARE)
     for hex_only in (False, True):
         for save in (True, False):
-            script = [*prelude, *sql.revoke(Way(blank("halt"), save=save, hex_only=hex_only))]
+            script = [*prelude, *sql.revoke(RevokeOptions(blank("halt"), save=save, hex_only=hex_only))]
             yield f"{hex_only:d}{save:d}", sqlite.script_job(path, script, deadline)
 
 

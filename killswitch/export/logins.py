@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 from killswitch.inventory import Inventory
 from killswitch.transport import openssh
-from killswitch.transport.routes import Routes
-from killswitch.transport.target import Target
-from killswitch.transport.tasks import Once, Scope
-from killswitch.transport.turns import Queue
+from killswitch.transport.admission import LoginQueue
+from killswitch.transport.routes import Routes, SshTarget
+from killswitch.transport.tasks import Once, TaskScope
 
 _CONFIG = '${KILLSWITCH_SSH_CONFIG:+-F "$KILLSWITCH_SSH_CONFIG"}'
 _LOGIN = ("ControlMaster=no",)
@@ -39,29 +38,29 @@ def logins(inventory: Inventory) -> dict[str, SshCommands]:
     }
 
 
-async def _routes(inventory: Inventory) -> dict[str, list[Target]]:
+async def _routes(inventory: Inventory) -> dict[str, list[SshTarget]]:
     config_file = os.environ.get("KILLSWITCH_SSH_CONFIG") or None
-    with contextlib.closing(Scope()) as scope:
+    with contextlib.closing(TaskScope()) as scope:
         ssh = openssh.OpenSsh(inventory.child_environment(), config_file, scope, lasting=False)
-        routes = Routes(inventory.servers, config_file, ssh.settings, Queue(0), Once(scope))
+        routes = Routes(inventory.servers, config_file, ssh.settings, LoginQueue(0), Once(scope))
         deadline = inventory.timing.deadline
         return {name: await routes.to(server, deadline) for name, server in inventory.servers.items()}
 
 
-def _bastion(target: Target) -> str:
+def _bastion(target: SshTarget) -> str:
     if not target.via:
         return target.endpoint if isinstance(target.endpoint, str) else ""
     return _bastion(target.via) or target.via.place
 
 
-def _command(target: Target, patience: int) -> str:
+def _command(target: SshTarget, patience: int) -> str:
     # ssh runs a ProxyCommand with $SHELL, and ours is written for sh.
     shell = "export SHELL=/bin/sh; " if target.via else ""
     words = _words(target, _LOGIN, patience)[:-1]
     return f'{shell}exec ssh "$kx_sharing" {" ".join(words)} "$kx_address" "$kx_shell"'
 
 
-def _words(target: Target, own: Sequence[str], patience: int) -> list[str]:
+def _words(target: SshTarget, own: Sequence[str], patience: int) -> list[str]:
     """The script drops each shortcut, by emptying its variable, if that was in the way."""
     shortcuts = {
         "kx_quick": openssh.quick_exchange(target),
@@ -75,7 +74,7 @@ def _words(target: Target, own: Sequence[str], patience: int) -> list[str]:
     ]
 
 
-def _proxy(target: Target, patience: int) -> list[str]:
+def _proxy(target: SshTarget, patience: int) -> list[str]:
     """Not ProxyJump: it would pass none of our options to the bastion, the host key check included."""
     if not target.via:
         return ["ProxyCommand=none"] if target.get("proxycommand") == "none" else []

@@ -1,11 +1,22 @@
 """Fleet halts, as a process on a server sees them. Every check lists the folder afresh."""
 
+import _thread
 import os
 
-from killswitch.gate import evidence
+from killswitch.assets import covers
 from killswitch.gate.errors import StopInterrupt
 
 DEFAULT_DIR = "/var/lib/killswitch"
+
+_TITLES = {1: "asset halt", 2: "trading halt", 3: "agent freeze", 4: "full stop"}
+_LARGEST = 1 << 24
+_CACHED = 256
+
+# O_PATH needs no read permission on the folder itself. macOS lacks it.
+_FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+
+_held: tuple[int, int, int] | None = None  # descriptor, inode, device
+_changing = _thread.RLock()  # Re-entrant, because a signal handler may place an order too.
 
 
 def check_trading(asset: str | None = None) -> None:
@@ -29,9 +40,9 @@ def check_asset(asset: str | None, *, witness: bool) -> None:
     usable = isinstance(asset, str) and asset.strip()
     if witness and usable:
         if folder:
-            evidence.keep(folder)
+            _keep_evidence(folder)
         else:
-            evidence.drop()
+            drop_evidence()
     if names:
         _judge(2, asset if usable else "")
     if not usable and asset is not None:
@@ -39,14 +50,13 @@ def check_asset(asset: str | None, *, witness: bool) -> None:
 
 
 def _judge(level: int, asset: str | None) -> None:
-    from killswitch.gate import records
 
     # A record that went between the listing and the reading was released, but a partial resume wrote
     # its replacement first. So look again; one that is still listed and missing cannot be read.
     try:
-        records.judge(*_listing(), level, asset, patient=True)
+        _judge_records(*_listing(), level, asset, patient=True)
     except FileNotFoundError:
-        records.judge(*_listing(), level, asset, patient=False)
+        _judge_records(*_listing(), level, asset, patient=False)
 
 
 def _listing() -> tuple[str, list[str]]:
@@ -75,5 +85,133 @@ def _never_halted(folder: str, chosen: bool) -> tuple[str, list[str]]:
 
 
 def _blind(reason: str) -> StopInterrupt:
-    evidence.drop()
+    drop_evidence()
     return StopInterrupt(reason, "the gate", level=4).about("full stop assumed")
+
+
+class _HaltRecord:
+    """One halt. `assets` is None when it must be taken to cover them all."""
+
+    def __init__(self, assets: list[str] | None, reason: str, actor: str = "", at: str = "") -> None:
+        self.assets, self.reason, self.actor, self.at = assets, reason, actor, at
+
+
+# Keyed by the bytes, which are read on every check: this saves the parsing and can never be stale.
+_parsed: dict[bytes, _HaltRecord] = {}
+
+
+def _judge_records(folder: str, names: list[str], lowest: int, asset: str | None, *, patient: bool) -> None:
+    """Raise for the highest record of level `lowest` or up, or for an asset halt that covers `asset`.
+
+    With `asset` None, asset halts do not count; with "", only those that cover everything do.
+    If `patient`, a record that has gone raises FileNotFoundError.
+    """
+    for level, name in sorted(((_level(name), name) for name in names), reverse=True):
+        if level < lowest and (level != 1 or asset is None):
+            continue
+        record = _read(f"{folder}/halts/{name}", patient)
+        what = _TITLES[level]
+        if level == 1 and record.assets is not None:
+            if not (asset and any(covers(halted, asset) for halted in record.assets)):
+                continue
+            what += f" of {asset}"
+        raise StopInterrupt(record.reason, record.actor, record.at, level).about(what)
+
+
+def _level(name: str) -> int:
+    """The level in `<level>-<id>.json`, or 0 for any other file, such as one still being written."""
+    digits, dash, _ = name.partition("-")
+    return min(int(digits), 4) if dash and digits.isdecimal() and name.endswith(".json") else 0
+
+
+def _read(path: str, patient: bool) -> _HaltRecord:
+    try:
+        # O_NONBLOCK: a pipe under that name must not hang the check.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            data = os.read(descriptor, min(os.fstat(descriptor).st_size, _LARGEST))
+        finally:
+            os.close(descriptor)
+        return _parsed.get(data) or _parse(data)
+    except (OSError, ValueError, RecursionError) as error:
+        if patient and isinstance(error, FileNotFoundError):
+            raise
+        cause = error.strerror if isinstance(error, OSError) else "not a record that this version knows"
+        return _HaltRecord(
+            None, f"cannot read {path} ({cause}), so it covers every asset until it is resumed"
+        )
+
+
+def _parse(data: bytes) -> _HaltRecord:
+    import json
+
+    fields = json.loads(data)
+    if not isinstance(fields, dict) or fields.get("version", 1) != 1:
+        raise ValueError("unknown format")
+    assets = fields.get("assets")
+    if not (isinstance(assets, list) and assets and all(isinstance(a, str) and a.strip() for a in assets)):
+        assets = None
+    reason, actor, at = (str(fields.get(key) or "") for key in ("reason", "actor", "started_at"))
+    if len(_parsed) >= _CACHED:
+        _parsed.clear()
+    record = _parsed[data] = _HaltRecord(assets, reason, actor, at)
+    return record
+
+
+def _keep_evidence(folder: str) -> None:
+    """Hold a descriptor on what `folder` names now, and on nothing else."""
+    held = _held
+    try:
+        if held:
+            named, opened = os.stat(folder), os.fstat(held[0])
+            if named.st_ino == opened.st_ino == held[1] and named.st_dev == opened.st_dev:
+                return
+    except OSError:
+        pass
+    _replace_evidence(folder)
+
+
+def drop_evidence() -> None:
+    """Give the evidence up."""
+    global _held
+    with _changing:
+        held, _held = _held, None
+        try:
+            # A daemon that closed all its descriptors may have reused the number for a file of its own.
+            if held and os.fstat(held[0])[1:3] == held[1:]:
+                os.close(held[0])
+        except OSError:
+            pass
+
+
+def _replace_evidence(folder: str) -> None:
+    global _held
+    with _changing:
+        drop_evidence()
+        try:
+            descriptor = _open_above_stdio(folder)
+        except OSError:
+            return  # Without evidence an asset halt stops the daemon, which is the safe side.
+        opened = os.fstat(descriptor)
+        _held = (descriptor, opened.st_ino, opened.st_dev)
+
+
+def _open_above_stdio(folder: str) -> int:
+    """A daemon that has just closed 0, 1 and 2 counts on getting those numbers back."""
+    import fcntl
+
+    first = os.open(folder, _FLAGS)
+    try:
+        return fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(first)
+
+
+def _after_fork() -> None:
+    """A child has proved nothing until it makes a check of its own."""
+    global _changing
+    _changing = _thread.RLock()
+    drop_evidence()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -33,7 +33,7 @@ def new_entry(entity: str, reason: str, lock_seconds: float) -> HandsOffEntry:
     return HandsOffEntry(files.required(entity, "entity"), str(reason), start, start + lock_seconds)
 
 
-class Registry:
+class LockRegistry:
     """The locks in one file. A file that cannot be opened raises OSError, and is left as it is."""
 
     def __init__(self, path: str) -> None:

@@ -5,11 +5,11 @@ import json
 import os
 from collections.abc import Iterator
 
-from killswitch.gate import acks, files, sightings
+from killswitch.gate import files, last_seen
 from killswitch.gate.errors import HandsOffError, StopInterrupt, now
 from killswitch.gate.halts import check_agents
-from killswitch.gate.hands_off import HandsOffEntry, Registry, new_entry
-from killswitch.gate.stops import StopAck, Stops
+from killswitch.gate.hands_off import HandsOffEntry, LockRegistry, new_entry
+from killswitch.gate.stops import StopAck, Stops, ack_log_holds, ack_log_size, append_ack, last_acks
 
 TYPE_CHECKING = False  # The hook runs before every tool call, and `typing` is slow to load.
 if TYPE_CHECKING:
@@ -34,13 +34,13 @@ class StopProtocol:
         self._folder = os.path.dirname(self.ack_log_path)
         self._intent = f"{self._folder}/full_stop.json"
         self._stops = Stops(self._folder)
-        self._registry = Registry(self.registry_path)
+        self._registry = LockRegistry(self.registry_path)
 
     def pre_tool_check(self, session_id: str, entity: str | None = None) -> None:
         """Raise `StopInterrupt` if the session or the fleet's agents are stopped, else `HandsOffError`
         if `entity` is locked."""
         check_agents()
-        sightings.note(self._folder, files.required(session_id, "session id"))
+        last_seen.note(self._folder, files.required(session_id, "session id"))
         if stop := self.find_stop(session_id):
             raise stop
         if entity is not None and (lock := self._find_lock(entity)):
@@ -58,7 +58,7 @@ class StopProtocol:
         files.touch(marker)
         with self._writing(strict=False):
             files.replace(marker, line)
-            acks.append(self.ack_log_path, line)
+            append_ack(self.ack_log_path, line)
         return ack
 
     def clear_stop(self, session_id: str) -> bool:
@@ -69,7 +69,7 @@ class StopProtocol:
     def read_ack_log(self, limit: int = 100) -> "list[dict[str, Any]]":
         """The last entries, oldest first."""
         self._settle()
-        return acks.last(self.ack_log_path, limit)
+        return last_acks(self.ack_log_path, limit)
 
     def add_hands_off(self, entity: str, reason: str = "", lock_seconds: float = DAY) -> HandsOffEntry:
         """Lock `entity` for every session. A longer lock that is already there keeps its end."""
@@ -102,7 +102,7 @@ class StopProtocol:
         ack, entry = _new_ack(source, session_id, reason), new_entry(entity, reason, lock_seconds)
         marker = self._stops.marker(session_id)
         with self._writing():
-            start, earlier = acks.size(self.ack_log_path), files.exists(marker)
+            start, earlier = ack_log_size(self.ack_log_path), files.exists(marker)
             # From this write on, whoever next uses the folder finishes the work if we die.
             paths = {"log": self.ack_log_path, "start": start, "registry": self.registry_path}
             files.replace(self._intent, files.encode(ack=ack, lock=entry, **paths))
@@ -160,11 +160,11 @@ class StopProtocol:
     ) -> HandsOffEntry:
         """Each part may be repeated. The lock comes last, being the one that cannot be taken back."""
         line, marker = files.encode(**ack._asdict()), self._stops.marker(ack.session_id)
-        if not acks.holds(log, line, start):
-            acks.append(log, line)
+        if not ack_log_holds(log, line, start):
+            append_ack(log, line)
         if not files.exists(marker):
             files.replace(marker, line)
-        entry = Registry(locks).add(entry)
+        entry = LockRegistry(locks).add(entry)
         files.remove(self._intent)
         return entry
 

@@ -7,12 +7,17 @@ A check looks up the session's ancestors, so a child born during a stop cannot s
 import json
 import os
 from collections import namedtuple
+from collections.abc import Iterator
+from io import BufferedReader
+from itertools import islice
 
 from killswitch.gate import files
 from killswitch.gate.errors import StopInterrupt
 
 DEEPEST = 50
 _CACHED = 4096
+
+_BLOCK = 1 << 16
 
 
 class StopAck(namedtuple("StopAck", "source session_id reason timestamp")):
@@ -93,3 +98,55 @@ def _read_ack(marker: str) -> StopAck | None:
 def _interrupt(marker: str, what: str) -> StopInterrupt:
     ack = _read_ack(marker) or StopAck("", "", f"the details in {marker} cannot be read", "")
     return StopInterrupt(ack.reason, ack.source, ack.timestamp).about(what)
+
+
+def append_ack(path: str, line: bytes) -> None:
+    """Add `line` and sync it. The caller holds the folder's lock."""
+    files.touch(path)
+    with open(path, "a+b") as log:
+        size = log.seek(0, os.SEEK_END)
+        torn = size and os.pread(log.fileno(), 1, size - 1) != b"\n"
+        log.write(b"\n" + line if torn else line)
+        log.flush()
+        os.fsync(log.fileno())
+
+
+def ack_log_size(path: str) -> int:
+    """Where the next line will start."""
+    return os.path.getsize(path) if files.exists(path) else 0
+
+
+def ack_log_holds(path: str, line: bytes, start: int) -> bool:
+    """Whether `line` was written at or after `start`."""
+    if ack_log_size(path) <= start:
+        return False
+    with open(path, "rb") as log:
+        log.seek(start)
+        return line in log
+
+
+def last_acks(path: str, limit: int) -> list[dict[str, object]]:
+    """The last whole entries, oldest first."""
+    if not files.exists(path):
+        return []
+    with open(path, "rb") as log:
+        entries = filter(None, map(_entry, _lines_backwards(log)))
+        return list(islice(entries, max(limit, 0)))[::-1]
+
+
+def _lines_backwards(log: BufferedReader) -> Iterator[bytes]:
+    end, unfinished = log.seek(0, os.SEEK_END), b""
+    while end:
+        start = log.seek(max(end - _BLOCK, 0))
+        unfinished, *lines = (log.read(end - start) + unfinished).split(b"\n")
+        yield from reversed(lines)
+        end = start
+    yield unfinished
+
+
+def _entry(line: bytes) -> dict[str, object] | None:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return entry if isinstance(entry, dict) else None

@@ -14,11 +14,16 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from killswitch.inventory import InventoryError, Problem, limits, ranges
-from killswitch.inventory.decoding import decode
-from killswitch.inventory.errors import quoted
-from killswitch.inventory.limits import Refused
-from killswitch.inventory.parsing import parse
+from killswitch.inventory import InventoryError, Problem, ranges
+from killswitch.inventory.errors import (
+    MAX_BYTES,
+    MAX_DEPTH,
+    MAX_SERVERS,
+    TOO_MANY_SERVERS,
+    FatalProblem,
+    quoted,
+)
+from killswitch.inventory.yaml_tree import decode, parse
 
 Variables = dict[str, Any]
 
@@ -64,8 +69,8 @@ class AnsibleInventory:
             first = {"ansible_port": found[2] or found[4]} if found else {}
             self.hosts.setdefault(name, first).update(variables)
             self._memberships[name].add(group)
-        if len(self.hosts) > limits.SERVERS:
-            raise ValueError(limits.TOO_MANY_SERVERS)
+        if len(self.hosts) > MAX_SERVERS:
+            raise ValueError(TOO_MANY_SERVERS)
 
     def resolved(self) -> Iterator[AnsibleHost]:
         """Each host with all its groups, inherited ones included, and the variables that win."""
@@ -90,8 +95,8 @@ class AnsibleInventory:
             for group in graphlib.TopologicalSorter(parents).static_order():
                 lineage[group] = {group}.union(*(lineage[parent] for parent in parents[group]))
                 depth = 1 + max((rank[parent][0] for parent in parents[group]), default=0)
-                if depth > limits.DEPTH:
-                    raise ValueError(f"groups nest more than {limits.DEPTH} deep; flatten them")
+                if depth > MAX_DEPTH:
+                    raise ValueError(f"groups nest more than {MAX_DEPTH} deep; flatten them")
                 priority = str(self.groups[group].get("ansible_group_priority"))
                 rank[group] = (depth, int(priority) if re.fullmatch(r"-?[0-9]{1,9}", priority) else 1, group)
         except graphlib.CycleError as error:
@@ -123,7 +128,7 @@ def errors_in(path: Path) -> Iterator[None]:
     """Turn what goes wrong into an InventoryError that names the file."""
     try:
         yield
-    except Refused as refusal:
+    except FatalProblem as refusal:
         raise InventoryError([Problem(str(path), refusal.line, "", refusal.message)]) from None
     except OSError as error:
         message = f"it cannot be read ({error.strerror}); check the path and its mode"
@@ -144,11 +149,9 @@ def _files(path: Path) -> Iterator[Path]:
 
 def _text(file: Path) -> str:
     with file.open("rb") as stream:
-        data = stream.read(limits.BYTES + 1)
-    if len(data) > limits.BYTES:
-        raise ValueError(
-            f"it is over {limits.BYTES // 1_000_000} MB; split the fleet into several inventories"
-        )
+        data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is over {MAX_BYTES // 1_000_000} MB; split the fleet into several inventories")
     return decode(data)
 
 
@@ -201,10 +204,10 @@ def _read_ini(text: str, graph: AnsibleInventory) -> None:
             elif line and line[0] not in "#;":
                 mentioned.setdefault(_READERS[part](line, group, graph), number)
         except ValueError as error:
-            raise Refused(number, str(error)) from None
+            raise FatalProblem(number, str(error)) from None
     for name, number in mentioned.items():
         if name not in defined:
-            raise Refused(
+            raise FatalProblem(
                 number, f"the group {quoted(name)} is never defined; correct it, or add its heading"
             )
 
@@ -274,7 +277,7 @@ def _load_yaml(text: str) -> tuple[Any, list[tuple[int, str]]]:
         return yaml.load(text, _AnsibleLoader), [fault for fault in faults if "given twice" in fault[1]]
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
-        raise Refused(
+        raise FatalProblem(
             mark.line + 1 if mark else 0, "a tag or a value cannot be read; put it in quotes"
         ) from None
 

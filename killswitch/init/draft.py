@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from killswitch.init.entries import Entry, flow
-from killswitch.inventory.discovery import absolute, find
-from killswitch.inventory.sections.servers import Login
+from killswitch.inventory.loading import _absolute, find
+from killswitch.inventory.sections.servers import SshSettings
 from killswitch.model import UsageError
 from killswitch.paths import PLACES, VARIABLE
 from killswitch.text import fold, printable
@@ -80,7 +80,7 @@ class Draft:
 
 def _shared(entries: Iterable[Entry]) -> Entry:
     first, *others = entries
-    keys = (field.name for field in dataclasses.fields(Login))
+    keys = (field.name for field in dataclasses.fields(SshSettings))
     return {
         key: first[key] for key in keys if key in first and all(one.get(key) == first[key] for one in others)
     }
@@ -97,7 +97,7 @@ def _server_lines(servers: dict[str, Entry], shared: Entry) -> Iterator[str]:
 
 
 def destination(asked: str | None) -> Path:
-    return absolute(asked or os.environ.get(VARIABLE) or PLACES[-1])
+    return _absolute(asked or os.environ.get(VARIABLE) or PLACES[-1])
 
 
 def ensure_free(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""What is wrong with an inventory, in words that say where, why and what to do."""
+"""What is wrong with an inventory, in words that say where, why and what to do, and how large one may be."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,6 +7,21 @@ from killswitch.text import count, printable
 
 Place = tuple[str | int, ...]
 """The keys and list positions that lead to a value."""
+
+MAX_BYTES = 10_000_000
+MAX_SERVERS = 20_000
+MAX_STEPS = 500_000
+MAX_DEPTH = 50
+
+TOO_LARGE = (
+    f"the YAML is over {MAX_BYTES // 1_000_000} MB, counting what aliases repeat; use groups and ranges"
+)
+TOO_MANY_SERVERS = f"there are more than {MAX_SERVERS:,} servers; split the fleet into several inventories"
+TOO_MANY_STEPS = (
+    f"a full stop would take more than {MAX_STEPS:,} steps; split the fleet into several inventories"
+)
+TOO_MANY_MEMBERS = f"the groups have more than {MAX_STEPS:,} members in all; use fewer groups"
+TOO_DEEP = f"the YAML nests more than {MAX_DEPTH} deep, counting aliases; flatten it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,3 +80,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if not names:
         return "none is defined, so define it first"
     return f"use one of: {', '.join(list(names.values())[:20])}{', ...' if len(names) > 20 else ''}"
+
+
+class FatalProblem(Exception):
+    """Reading on would be pointless or slow. It is no ValueError, so that no validator collects it."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(line, message)
+        self.line, self.message = line, message

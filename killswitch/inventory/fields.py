@@ -9,10 +9,13 @@ a JSON Schema. Besides the names below it knows `str`, `bool`, `Secret`, `Litera
 import os
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 from killswitch.inventory.errors import Place, quoted
 from killswitch.model import Level
+
+ENV_REFERENCE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
 Finding = tuple[str | Place, str]
 """A key of the section ("" for all of it, or a path of keys), and "the cause; the remedy"."""
@@ -20,6 +23,34 @@ Finding = tuple[str | Place, str]
 _UNITS = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LONGEST = 366 * 86400.0
+
+
+class MissingSecret(Exception):
+    """A `${NAME}` has no value in the environment."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Secret:
+    """Text in which each `${NAME}` is read from the environment when it is needed, not before."""
+
+    _template: str
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The variables that it reads."""
+        return frozenset(ENV_REFERENCE.findall(self._template))
+
+    def reveal(self) -> str:
+        """The real value. An empty variable counts as missing: it would be an empty password."""
+        if missing := sorted(name for name in self.names if not os.environ.get(name)):
+            verb, them = ("are", "them") if missing[1:] else ("is", "it")
+            raise MissingSecret(
+                f"{' and '.join(missing)} {verb} not set; export {them} where killswitch runs"
+            )
+        return ENV_REFERENCE.sub(lambda found: os.environ[found[1]], self._template)
+
+    def __repr__(self) -> str:
+        return "<secret>"
 
 
 class Section:

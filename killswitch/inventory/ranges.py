@@ -5,7 +5,7 @@ import math
 import re
 from typing import NamedTuple
 
-from killswitch.inventory import limits
+from killswitch.inventory.errors import MAX_SERVERS, TOO_MANY_SERVERS
 
 # The form with a dash is how results are folded, so a name can be pasted from a report.
 _RANGE = re.compile(
@@ -51,8 +51,8 @@ def _split(name: str) -> tuple[list[_Span], str]:
             raise ValueError("a name with a range is over 255 characters; shorten it")
         spans.append(_Span(name[at : found.start()], *_values(found)))
         at = found.end()
-    if math.prod(len(span.values) for span in spans) > limits.SERVERS:
-        raise TooMany(limits.TOO_MANY_SERVERS)
+    if math.prod(len(span.values) for span in spans) > MAX_SERVERS:
+        raise TooMany(TOO_MANY_SERVERS)
     return spans, name[at:]
 
 

@@ -9,15 +9,10 @@ from typing import Annotated
 
 from killswitch.inventory.errors import quoted
 from killswitch.inventory.fields import DERIVED, OR_NONE, Duration, Finding, Parsed, Section, Timeout
-from killswitch.inventory.sections.alerts import Alerts
+from killswitch.inventory.sections.actions import EnvFile, Hook, Registry, Venue
 from killswitch.inventory.sections.daemons import Daemon
-from killswitch.inventory.sections.env_files import EnvFile
-from killswitch.inventory.sections.hooks import Hook
-from killswitch.inventory.sections.notify import Notifier
-from killswitch.inventory.sections.registries import Registry
-from killswitch.inventory.sections.serve import Serve
-from killswitch.inventory.sections.servers import Login, Server
-from killswitch.inventory.sections.venues import Venue
+from killswitch.inventory.sections.serve import Alerts, Notifier, Serve
+from killswitch.inventory.sections.servers import Server, SshSettings
 
 PIN_VARIABLE = "KILLSWITCH_PIN"
 
@@ -72,7 +67,7 @@ class Inventory(Section):
     live_drills: bool = False
     """Allow `drill --live`, which really halts."""
     timing: Timing = Timing()
-    ssh: Login = field(default_factory=Login)
+    ssh: SshSettings = field(default_factory=SshSettings)
     servers: dict[str, Server] = field(default_factory=dict)
     """The machines, by name."""
     daemons: dict[str, Daemon] = field(default_factory=dict)

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from killswitch.inventory.sections.notify import Notifier
+from killswitch.inventory.sections.serve import Notifier
 from killswitch.model import SCHEMA, HaltResult, Level
 from killswitch.notify.delivery import Request
 from killswitch.notify.marks import INCIDENT_PREFIX, SENDER, TITLE_PREFIX

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from killswitch.inventory import Inventory, MissingSecret
-from killswitch.inventory.sections.notify import Notifier
+from killswitch.inventory.sections.serve import Notifier
 from killswitch.model import HaltResult, Level
 from killswitch.text import printable, seconds
 

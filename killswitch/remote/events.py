@@ -37,7 +37,7 @@ def decode(line: str) -> tuple[str, ...]:
     return tuple(_ESCAPE.sub(lambda found: _ESCAPES[found[0]], field) for field in fields)
 
 
-class Reader:
+class EventReader:
     """Turns a stream's chunks into events, each with the nonce of its job."""
 
     def __init__(self) -> None:

@@ -2,17 +2,81 @@
 
 import asyncio
 import contextlib
+import os
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from killswitch.inventory import Inventory, Server
-from killswitch.remote.events import Event, Outcome
-from killswitch.remote.script import Job
-from killswitch.remote.session import Cut, Session
+from killswitch.remote.events import NONCE_LENGTH, Event, EventReader, Outcome
+from killswitch.remote.script import CORE, STANDBY, Job, frame, library, to_bytes
 from killswitch.text import printable, seconds
-from killswitch.transport import Connector, Unreachable
+from killswitch.transport import Connector, Shell, Unreachable
 
 _TRIES = 3
+
+
+class ConnectionLost(Exception):
+    """The shell ended before the job did. The job may still be running there."""
+
+
+class ServerSession:
+    """Sends each shell file once, and hands each event to the job whose nonce it carries."""
+
+    def __init__(self, shell: Shell) -> None:
+        self.shell = shell
+        self._loaded: set[str] = set()
+        self._jobs: dict[str, asyncio.Queue[Event | None]] = {}
+        self.ended = asyncio.create_task(self._read())
+        """Done once the shell has gone."""
+
+    def load(self, needs: Iterable[str]) -> None:
+        """Send the shell files that it does not have yet."""
+        self._send(self._missing(needs))
+        self._prime()
+
+    async def run(self, job: Job, on_event: Callable[[Event], None]) -> str:
+        """Run a job to its end marker and return "", or say why it stopped short."""
+        nonce = os.urandom(NONCE_LENGTH // 2).hex()
+        events = self._jobs[nonce] = asyncio.Queue()
+        self._send(self._missing(job.needs) + to_bytes(frame(job.body, nonce, job.urgent)))
+        try:
+            while not (self.ended.done() and events.empty()) and (event := await events.get()):
+                if event.name == "end":
+                    return ""
+                if event.name == "exit":
+                    return f"the script broke off with status {event.padded(1)[0]}"
+                on_event(event)
+        finally:
+            del self._jobs[nonce]
+            if job.urgent:
+                self._prime()
+        raise ConnectionLost(self.shell.explain())
+
+    def close(self) -> None:
+        """Hang up. Jobs that have arrived carry on."""
+        self.shell.close()
+
+    def _send(self, script: bytes) -> None:
+        # The jobs that are ready together go out together, with no other work between them.
+        asyncio.get_running_loop().call_soon(self.shell.write, script)
+
+    def _prime(self) -> None:
+        if STANDBY in self._loaded:
+            self._send(b"ks_prime\n")
+
+    def _missing(self, needs: Iterable[str]) -> bytes:
+        names = [name for name in dict.fromkeys((CORE, *needs)) if name not in self._loaded]
+        self._loaded.update(names)
+        return "".join(map(library, names)).encode()
+
+    async def _read(self) -> None:
+        reader = EventReader()
+        while chunk := await self.shell.read():
+            for nonce, event in reader.feed(chunk):
+                if nonce in self._jobs:
+                    self._jobs[nonce].put_nowait(event)
+        for events in self._jobs.values():
+            events.put_nowait(None)
 
 
 class Fleet:
@@ -20,7 +84,7 @@ class Fleet:
 
     def __init__(self, inventory: Inventory, servers: int, lasting: bool = False) -> None:
         self._connector = Connector(inventory, servers, lasting=lasting)
-        self._sessions: dict[str, asyncio.Task[Session | Unreachable]] = {}
+        self._sessions: dict[str, asyncio.Task[ServerSession | Unreachable]] = {}
         self._users: Counter[str] = Counter()
 
     @contextlib.asynccontextmanager
@@ -47,7 +111,7 @@ class Fleet:
             error = await self._attempt(server, job, take)
         return Outcome(tuple(events), printable(error))
 
-    async def connect(self, server: Server, timeout: float) -> Session:
+    async def connect(self, server: Server, timeout: float) -> ServerSession:
         """The server's session, which lasts while someone keeps it. Raises Unreachable."""
         if server.name not in self._sessions or _is_over(self._sessions[server.name]):
             self._drop(server.name)
@@ -78,13 +142,13 @@ class Fleet:
             except TimeoutError:
                 session.close()
                 return f"no answer from {server.name} within {seconds(job.timeout)}"
-            except Cut as error:
+            except ConnectionLost as error:
                 cut, left = f"lost {server.name} part-way ({error})", max(deadline - clock(), 0.1)
         return cut
 
-    async def _open(self, server: Server, timeout: float) -> Session | Unreachable:
+    async def _open(self, server: Server, timeout: float) -> ServerSession | Unreachable:
         try:
-            return Session(await self._connector.open(server, timeout))
+            return ServerSession(await self._connector.open(server, timeout))
         except Unreachable as error:
             return error
 
@@ -94,12 +158,12 @@ class Fleet:
             session.close()
 
 
-def _session(opening: asyncio.Task[Session | Unreachable]) -> Session | None:
+def _session(opening: asyncio.Task[ServerSession | Unreachable]) -> ServerSession | None:
     opened = None if opening.cancelled() else opening.result()
-    return opened if isinstance(opened, Session) else None
+    return opened if isinstance(opened, ServerSession) else None
 
 
-def _is_over(opening: asyncio.Task[Session | Unreachable]) -> bool:
+def _is_over(opening: asyncio.Task[ServerSession | Unreachable]) -> bool:
     if not opening.done():
         return False
     session = _session(opening)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from killswitch.inventory import Inventory, Server
 from killswitch.remote import Event, Fleet, Job, Outcome
-from killswitch.remote.session import Cut, Session
+from killswitch.remote.fleet import ConnectionLost, ServerSession
 from killswitch.serve.links import Link
 from killswitch.transport import Connector
 
@@ -59,7 +59,7 @@ class KeptFleet(Fleet):
         """Return once it has."""
         await self.links[name].until_armed()
 
-    async def connect(self, server: Server, timeout: float) -> Session:
+    async def connect(self, server: Server, timeout: float) -> ServerSession:
         """The kept session, which is replaced if it does not answer soon."""
         link = self.links[server.name]
         if not (session := link.trusted):
@@ -79,7 +79,7 @@ class KeptFleet(Fleet):
         try:
             async with asyncio.timeout(job.timeout):
                 error = await session.run(job, events.append)
-        except (Cut, TimeoutError) as cut:
+        except (ConnectionLost, TimeoutError) as cut:
             error = str(cut) or "no answer"
         finally:
             watch.cancel()

@@ -6,7 +6,7 @@ import random
 from collections.abc import Awaitable, Callable
 
 from killswitch.remote import Job
-from killswitch.remote.session import Cut, Session
+from killswitch.remote.fleet import ConnectionLost, ServerSession
 from killswitch.transport import Shell, Unreachable
 
 Dial = Callable[[float], Awaitable[Shell]]
@@ -51,7 +51,7 @@ class Link:
         self._dial, self._on_change = dial, on_change
         self.deadline = deadline
         self.needs: tuple[str, ...] = ()
-        self.session: Session | None = None
+        self.session: ServerSession | None = None
         self.trouble = ""
         self.heard = 0.0
         """When the server last said anything, by the loop's clock."""
@@ -65,7 +65,7 @@ class Link:
         self._silent_since = 0.0
 
     @property
-    def trusted(self) -> Session | None:
+    def trusted(self) -> ServerSession | None:
         """The session, unless it has ended or is in doubt."""
         sound = self.session and not self.session.ended.done() and not self._doubted.is_set()
         return self.session if sound else None
@@ -97,7 +97,7 @@ class Link:
             if self.session:
                 self.session.close()
 
-    async def _successor(self) -> Session:
+    async def _successor(self) -> ServerSession:
         """A new session, or the doubted one if it answers first."""
         dialling = asyncio.create_task(self._dial_until_armed())
         try:
@@ -115,8 +115,8 @@ class Link:
         finally:
             dialling.cancel()
 
-    async def _dial_until_armed(self) -> Session:
-        tries: set[asyncio.Task[Session | None]] = set()
+    async def _dial_until_armed(self) -> ServerSession:
+        tries: set[asyncio.Task[ServerSession | None]] = set()
         pause = self._pause() if self._failures > 2 and self._has_ended() else 0.0
         try:
             while True:
@@ -134,10 +134,10 @@ class Link:
             for unfinished in tries:
                 unfinished.cancel()
 
-    async def _try(self, timeout: float) -> Session | None:
+    async def _try(self, timeout: float) -> ServerSession | None:
         with contextlib.ExitStack() as unless_armed:
             try:
-                session = Session(_Heard(await self._dial(timeout), self._hear))
+                session = ServerSession(_Heard(await self._dial(timeout), self._hear))
                 unless_armed.callback(session.close)
                 session.load(self.needs)
                 async with asyncio.timeout(self.deadline):
@@ -158,7 +158,7 @@ class Link:
         pauses = _REFUSAL_PAUSES if any(sign in self.trouble for sign in _REFUSALS) else _PAUSES
         return pauses[min(self._failures, len(pauses)) - 1] * random.uniform(0.8, 1.0)
 
-    def _install(self, fresh: Session) -> None:
+    def _install(self, fresh: ServerSession) -> None:
         if self.session:
             self.session.close()  # Its jobs are cut, and so run again on the new one.
         self.session, self.trouble = fresh, ""
@@ -183,10 +183,10 @@ class Link:
         self.heard = self._clock()
 
 
-async def _ping(session: Session) -> bool:
+async def _ping(session: ServerSession) -> bool:
     try:
         return not await session.run(Job(":"), lambda _: None)
-    except Cut:
+    except ConnectionLost:
         return False
 
 

@@ -1,10 +1,10 @@
 """An agent's loop under a person's control: policy, steering, questions and children."""
 
-from killswitch.session.control import Operator
-from killswitch.session.errors import AwaitingAnswer, PolicyError, SessionError
-from killswitch.session.policy import Policy, Refusal, Rule, allow, deny
-from killswitch.session.questions import Answer, Question
+from killswitch.session.operator import Operator
+from killswitch.session.policy import Policy, PolicyError, Refusal, Rule, allow, deny
+from killswitch.session.questions import Answer, AwaitingAnswer, Question
 from killswitch.session.session import Session, Trigger, current, spawn
+from killswitch.session.store import SessionError
 from killswitch.session.turn import Step, Turn
 
 __all__ = [

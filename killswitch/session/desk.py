@@ -14,11 +14,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from killswitch.gate import StopInterrupt, check_agents, files, sightings
-from killswitch.gate.hands_off import Registry
-from killswitch.session.control import Operator
-from killswitch.session.errors import SessionError
-from killswitch.session.store import Store
+from killswitch.gate import StopInterrupt, check_agents, files, last_seen
+from killswitch.gate.hands_off import LockRegistry
+from killswitch.session.operator import Operator
+from killswitch.session.store import SessionError, SessionStore
 
 Reply = dict[str, Any]
 _RECEIPTS_KEPT = 3600
@@ -29,7 +28,7 @@ def handle(request: dict[str, Any], folder: str | None = None) -> Reply:
     try:
         if request["version"] != 1 or request["operation"] not in _OPERATIONS:
             raise SessionError("this killswitch does not know that request; upgrade it")
-        desk = _Desk(Store(folder), request["actor"])
+        desk = _Operations(SessionStore(folder), request["actor"])
         return {"version": 1, **_OPERATIONS[request["operation"]](desk, **request["arguments"])}
     except (SessionError, OSError, ValueError, TypeError) as error:
         return {"version": 1, "error": str(error)}
@@ -55,8 +54,8 @@ def handle_once(request: dict[str, Any]) -> Reply:
         return reply
 
 
-class _Desk:
-    def __init__(self, store: Store, actor: str) -> None:
+class _Operations:
+    def __init__(self, store: SessionStore, actor: str) -> None:
         self.store, self.protocol, self.actor = store, store.protocol, actor
         self.operator = Operator(actor, gate_dir=store.folder)
         self.warnings: list[str] = []
@@ -64,7 +63,7 @@ class _Desk:
     def known(self) -> dict[str, dict[str, Any]]:
         """Every session that has a row or has asked lately. A stop does not depend on the database."""
         blank = {"parent": None, "status": None, "run": None, "queued": 0, "last_seen": None}
-        seen = sightings.recent(self.store.folder)
+        seen = last_seen.recent(self.store.folder)
         found = {name: {**blank, "session_id": name, "last_seen": _time(at)} for name, at in seen.items()}
         try:
             for row in self.operator.sessions() if os.path.exists(self.store.path) else ():
@@ -146,7 +145,7 @@ class _Desk:
 
     def locks(self) -> Reply:
         found = [entry._asdict() for entry in self.protocol.list_hands_off()]
-        lost = Registry(self.protocol.registry_path).kept_aside()
+        lost = LockRegistry(self.protocol.registry_path).kept_aside()
         warnings = [
             f"locks were lost from a damaged registry; add them again and remove {path}" for path in lost
         ]
@@ -168,19 +167,19 @@ class _Desk:
 
 
 _OPERATIONS: dict[str, Callable[..., Reply]] = {
-    "knows": _Desk.knows,
-    "list": _Desk.sessions,
-    "stop": _Desk.stop,
-    "clear": _Desk.clear,
-    "steer": _Desk.steer,
-    "interrupt": _Desk.interrupt,
-    "questions": _Desk.questions,
-    "answer": _Desk.answer,
-    "approve": _Desk.approve,
-    "refusals": _Desk.refusals,
-    "locks": _Desk.locks,
-    "lock": _Desk.lock,
-    "unlock": _Desk.unlock,
+    "knows": _Operations.knows,
+    "list": _Operations.sessions,
+    "stop": _Operations.stop,
+    "clear": _Operations.clear,
+    "steer": _Operations.steer,
+    "interrupt": _Operations.interrupt,
+    "questions": _Operations.questions,
+    "answer": _Operations.answer,
+    "approve": _Operations.approve,
+    "refusals": _Operations.refusals,
+    "locks": _Operations.locks,
+    "lock": _Operations.lock,
+    "unlock": _Operations.unlock,
 }
 
 

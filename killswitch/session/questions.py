@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from killswitch.gate.errors import now
 from killswitch.session import runs
-from killswitch.session.errors import SessionError
-from killswitch.session.store import Db, Row, claim, place, session_row, storable
+from killswitch.session.store import Db, Row, SessionError, claim, place, session_row, storable
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +33,17 @@ class Answer:
 
     def __str__(self) -> str:
         return self.text
+
+
+class AwaitingAnswer(BaseException):
+    """A person must answer first. The root's turn catches this; tool error handling must not."""
+
+    def __init__(self, question: Question | None = None) -> None:
+        super().__init__(question)
+        self.question = question
+
+    def __str__(self) -> str:
+        return "paused until a person answers; see `killswitch agent questions`"
 
 
 Responder = Callable[[Question], str | None]

@@ -1,12 +1,16 @@
 """A turn's life in the database. A run is a turn, from its start through any pauses to its end."""
 
+import os
+
+from killswitch.gate import files
 from killswitch.gate.errors import now
-from killswitch.session import presence
 from killswitch.session.store import Db, Row, claim, place, session_row
 
 RUNNING, AWAITING = "running", "awaiting_answer"
 COMPLETED, CANCELLED, STOPPED, CRASHED = "completed", "cancelled", "stopped", "crashed"
 OPEN = (RUNNING, AWAITING)
+
+_held: dict[str, int] = {}
 
 
 def get(db: Db, turn_id: int) -> Row:
@@ -33,7 +37,7 @@ def status(db: Db, folder: str, session_id: str) -> str:
     turn = latest(db, session_id)
     if turn is None:
         return "idle"
-    if turn["status"] == RUNNING and not presence.alive(folder, session_id):
+    if turn["status"] == RUNNING and not is_locked(folder, session_id):
         return CRASHED
     if turn["status"] == AWAITING and not tree_waits(db, session_id):
         return "answered"
@@ -122,3 +126,50 @@ def _continue(db: Db, turn: Row) -> Row:
     if tree_waits(db, turn["session"]):
         pause(db, turn["id"])
     return get(db, turn["id"])
+
+
+def _lock_path(folder: str, session_id: str) -> str:
+    return f"{folder}/running/{files.file_name(session_id)}"
+
+
+def take_lock(folder: str, session_id: str) -> bool:
+    """False if another turn of the session is running."""
+    path = _lock_path(folder, session_id)
+    files.make_folder(os.path.dirname(path))
+    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+    if not files.try_lock(descriptor):
+        os.close(descriptor)
+        return False
+    _held[path] = descriptor
+    return True
+
+
+def release_lock(folder: str, session_id: str) -> None:
+    """Let the session take another turn."""
+    path = _lock_path(folder, session_id)
+    if path in _held:
+        try:
+            files.remove(path)
+        finally:
+            os.close(_held.pop(path))
+
+
+def is_locked(folder: str, session_id: str) -> bool:
+    """Whether some process is in a turn of the session."""
+    try:
+        descriptor = os.open(_lock_path(folder, session_id), os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        return not files.try_lock(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _after_fork() -> None:
+    """A worker that outlives its parent must not keep the parent's turn looking alive."""
+    while _held:
+        os.close(_held.popitem()[1])
+
+
+os.register_at_fork(after_in_child=_after_fork)

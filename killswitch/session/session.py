@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple
 from killswitch.gate import check_agents
 from killswitch.gate.errors import now
 from killswitch.gate.files import required
-from killswitch.session import family, questions, runs
-from killswitch.session.errors import AwaitingAnswer, PolicyError, SessionError
-from killswitch.session.policy import OPEN, Policy
-from killswitch.session.questions import Answer, Question, Responder
-from killswitch.session.store import Store, storable
+from killswitch.gate.stops import Stops
+from killswitch.session import questions, runs
+from killswitch.session.policy import OPEN, Policy, PolicyError, combine, dump, inheritable, load
+from killswitch.session.questions import Answer, AwaitingAnswer, Question, Responder
+from killswitch.session.store import Db, SessionError, SessionStore, claim, place, session_row, storable
 from killswitch.session.turn import Turn
 
 _caller: ContextVar["Session | None"] = ContextVar("killswitch_session", default=None)
@@ -47,11 +48,11 @@ class Session:
         triggers: Iterable[Trigger] = (),
         gate_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._bind(Store(gate_dir), storable(required(session_id, "session id")), responder)
+        self._bind(SessionStore(gate_dir), storable(required(session_id, "session id")), responder)
         with self._store.transaction() as db:
-            family.open_root(db, self.id, policy, any(trigger.gated for trigger in triggers))
+            _open_root(db, self.id, policy, any(trigger.gated for trigger in triggers))
 
-    def _bind(self, store: Store, session_id: str, responder: Responder | None) -> "Session":
+    def _bind(self, store: SessionStore, session_id: str, responder: Responder | None) -> "Session":
         self.id, self.responder, self._store = session_id, responder, store
         self.protocol = store.protocol
         """The stop protocol for this session's gate folder."""
@@ -64,7 +65,7 @@ class Session:
     def policy(self) -> Policy:
         """The rules in force: its own and those it inherited."""
         with self._store.transaction() as db:
-            return family.policy_of(db, self.id)
+            return _policy_of(db, self.id)
 
     @property
     def status(self) -> str:
@@ -83,7 +84,7 @@ class Session:
         with self._store.transaction() as db:
             query = "SELECT target FROM approvals WHERE session = ? AND act = ?"
             approved = [row["target"] for row in db.execute(query, (self.id, act))]
-            refusal = family.policy_of(db, self.id).judge(act, os.fspath(target), approved)
+            refusal = _policy_of(db, self.id).judge(act, os.fspath(target), approved)
             if refusal is None:
                 return
             db.execute(
@@ -151,7 +152,7 @@ def current() -> Session | None:
     """The calling session: the one whose turn this code runs in, else the one that started this process."""
     inherited = os.environ.get("KILLSWITCH_SESSION")
     # It is not made if it is missing: a blank session would stand in for rules that could not be read.
-    return _caller.get() or (_existing(Store(), inherited, None) if inherited else None)
+    return _caller.get() or (_existing(SessionStore(), inherited, None) if inherited else None)
 
 
 def spawn(
@@ -159,18 +160,78 @@ def spawn(
 ) -> Session:
     """A child of the calling session. `name` is only a label, so it is safe to let a model choose it."""
     caller = current()
-    store = caller._store if caller else Store()
+    store = caller._store if caller else SessionStore()
     if caller:
         store.protocol.pre_tool_check(caller.id)
     else:
         check_agents()
     try:
         with store.transaction() as db:
-            child_id = family.add_child(db, store.stops, caller.id if caller else None, name, policy or OPEN)
+            child_id = _add_child(db, store.stops, caller.id if caller else None, name, policy or OPEN)
     except (SessionError, ValueError) as error:
         raise SessionError(f"the spawn is refused: {error}") from error
     return _existing(store, child_id, responder or (caller.responder if caller else None))
 
 
-def _existing(store: Store, session_id: str, responder: Responder | None) -> Session:
+def _existing(store: SessionStore, session_id: str, responder: Responder | None) -> Session:
     return Session.__new__(Session)._bind(store, session_id, responder)
+
+
+def _policy_of(db: Db, session_id: str) -> Policy:
+    """The rules in force. Rules that cannot be read are an error, never an empty policy."""
+    return combine(_read_policy(db, session_id, "inherited"), _read_policy(db, session_id, "policy"))
+
+
+def _open_root(db: Db, session_id: str, policy: Policy | None, gated: bool) -> None:
+    """Make the session if it is new. The target gate of a trigger stays on for good."""
+    db.execute(
+        "INSERT OR IGNORE INTO sessions (id, root, policy, inherited, created_at) VALUES (?, ?, ?, ?, ?)",
+        (session_id, session_id, dump(OPEN), dump(OPEN), now()),
+    )
+    if policy:
+        db.execute("UPDATE sessions SET policy = ? WHERE id = ?", (dump(policy), session_id))
+    if gated:
+        inherited = combine(
+            _read_policy(db, session_id, "inherited"), Policy(default="allow", target_gate=True)
+        )
+        db.execute("UPDATE sessions SET inherited = ? WHERE id = ?", (dump(inherited), session_id))
+
+
+def _add_child(db: Db, stops: Stops, parent: str | None, name: str, policy: Policy) -> str:
+    """The id of a new child, or of the one that this step made before it was replayed."""
+    inherited = inheritable(_policy_of(db, parent)) if parent else OPEN
+    label = re.sub(r"[^\w.]+", "-", name[:60]).strip("-") or "child"
+    turn = runs.unended(db, parent)
+    if turn and (adopted := claim(db, "sessions", turn, name=label)):
+        return str(adopted["id"])
+    child = _unused(db, f"{parent}/{label}" if parent else label)
+    root = session_row(db, parent)["root"] if parent else child
+    db.execute(
+        "INSERT INTO sessions (id, parent, root, name, policy, inherited, created_at,"
+        " in_turn, in_step, in_attempt) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (child, parent, root, label, dump(policy), dump(inherited), now(), *place(turn)),
+    )
+    if parent:
+        stops.link(child, parent)  # Before the commit, so that no child exists beyond a stop's reach.
+    return child
+
+
+def _unused(db: Db, wanted: str) -> str:
+    candidate = wanted
+    number = db.execute(
+        "SELECT count(*) FROM sessions WHERE id >= ? AND id < ?", (f"{wanted}-", f"{wanted}.")
+    )
+    suffix = number.fetchone()[0] + 2
+    while db.execute("SELECT 1 FROM sessions WHERE id = ?", (candidate,)).fetchone():
+        candidate, suffix = f"{wanted}-{suffix}", suffix + 1
+    return candidate
+
+
+def _read_policy(db: Db, session_id: str, column: str) -> Policy:
+    try:
+        return load(session_row(db, session_id)[column])
+    except ValueError as error:
+        remedy = "restore sessions.db, or use a new session id"
+        raise SessionError(
+            f"the rules of session {session_id!r} cannot be read ({error}); {remedy}"
+        ) from error

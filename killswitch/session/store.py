@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from killswitch.gate import StopProtocol, files
 from killswitch.gate.stops import Stops
-from killswitch.session.errors import SessionError
 
 VERSION = 1
 PATIENCE = 30.0
@@ -56,7 +55,11 @@ _in_use = threading.RLock()
 os.register_at_fork(before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release)
 
 
-class Store:
+class SessionError(Exception):
+    """The request could not be carried out, and nothing was changed."""
+
+
+class SessionStore:
     """One gate folder: its database and its stops."""
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:

@@ -11,10 +11,9 @@ from types import TracebackType
 from typing import Any, Self
 
 from killswitch.gate import StopInterrupt
-from killswitch.session import presence, questions, runs
-from killswitch.session.errors import AwaitingAnswer, SessionError
-from killswitch.session.questions import Answer
-from killswitch.session.store import Db, Row, Store, session_row
+from killswitch.session import questions, runs
+from killswitch.session.questions import Answer, AwaitingAnswer
+from killswitch.session.store import Db, Row, SessionError, SessionStore, session_row
 
 _tree: ContextVar[tuple[int, str, str] | None] = ContextVar("killswitch_tree", default=None)
 
@@ -43,7 +42,7 @@ class Turn:
 
     def __init__(
         self,
-        store: Store,
+        store: SessionStore,
         session_id: str,
         calling: AbstractContextManager[object],
         state: Any,
@@ -59,9 +58,9 @@ class Turn:
         self._store.protocol.pre_tool_check(self._session_id)
         with ExitStack() as exits:
             with self._store.transaction() as db:
-                if not presence.take(self._store.folder, self._session_id):
+                if not runs.take_lock(self._store.folder, self._session_id):
                     raise SessionError(f"session {self._session_id!r} is already in a turn; let that one end")
-                exits.callback(presence.release, self._store.folder, self._session_id)
+                exits.callback(runs.release_lock, self._store.folder, self._session_id)
                 row = runs.begin(db, self._session_id, self._encoded_state(), self._recover)
                 tree = (self._process, self._store.folder, session_row(db, self._session_id)["root"])
             exits.enter_context(self._calling)
@@ -92,7 +91,7 @@ class Turn:
             self._conclude(db, runs.get(db, self.id), error)
             self.status = runs.get(db, self.id)["status"]
             self.undelivered = runs.queued(db, self._session_id)
-            presence.release(self._store.folder, self._session_id)
+            runs.release_lock(self._store.folder, self._session_id)
         if self.status == runs.AWAITING and self._nested and error is None:
             raise AwaitingAnswer
         return _only(error, AwaitingAnswer) and not (self._nested and self.status == runs.AWAITING)

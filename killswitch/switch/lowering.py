@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from killswitch import plan
 from killswitch.assets import covers, normalise
+from killswitch.identity import new_id
 from killswitch.inventory import Inventory
 from killswitch.model import Halt, Kind, Level
-from killswitch.signing import new_id
 from killswitch.switch.rules import View
 
 

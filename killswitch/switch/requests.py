@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from killswitch import plan
 from killswitch.assets import normalise
+from killswitch.identity import login, new_id
 from killswitch.inventory import Inventory
 from killswitch.model import Halt, Level, UsageError
 from killswitch.remote.records import HALT_ID
-from killswitch.signing import login, new_id
 
 _LONGEST_TEXT = 2000
 """Gates read the record, so a long reason is cut. It is no cause to refuse a halt."""

@@ -1,30 +1,41 @@
-"""Opens a shell on any server, by whichever transport suits it."""
+"""Opens a shell on any server, by whichever SSH client suits it, with shared bastions and safe retries."""
 
 import asyncio
 import contextlib
+import functools
+import importlib
 import os
-from collections.abc import Awaitable, Callable, Hashable
-from typing import TYPE_CHECKING
+import random
+import socket
+import warnings
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from killswitch import headstart
-from killswitch.transport import causes
-from killswitch.transport.engines import LazyAsyncSsh, Router
+from killswitch.threads import in_thread
+from killswitch.transport import errors
+from killswitch.transport.admission import PATIENCE, Evicted, LoginQueue, LoginTurn, Slots, descriptor_budget
 from killswitch.transport.openssh import OpenSsh
-from killswitch.transport.process import DESCRIPTORS, Process
-from killswitch.transport.routes import Routes
-from killswitch.transport.shell import Shell, Stream, Unreachable
-from killswitch.transport.sshconfig import Account
-from killswitch.transport.target import Target
-from killswitch.transport.tasks import Once, Scope, close_when_done
-from killswitch.transport.turns import PATIENCE, Evicted, Queue, Turn, descriptor_budget
+from killswitch.transport.routes import Routes, SshTarget
+from killswitch.transport.shell import DESCRIPTORS, ChildProcess, Shell, Stream, Unreachable
+from killswitch.transport.sshconfig import LocalUser
+from killswitch.transport.tasks import Once, TaskScope, close_when_done, first, shared, succeeded
 
 if TYPE_CHECKING:
     from killswitch.inventory import Inventory, Server
+    from killswitch.transport.asyncssh_client import AsyncSsh, AsyncSshStream
 
 HANDFUL = 16  # Up to here, a process per server costs less than importing asyncssh.
 REREAD_AFTER = 1.0  # Keys expire and known_hosts is corrected while `serve` or `--wait` runs.
 _SHELL = ("sh", "-s")  # No quoting, so it means the same to fish and tcsh.
 _SUDO = ("sudo", "-n")
+
+RETRY_PAUSES = (0.05, 0.15, 0.4, 0.8, 1.6)
+_NEXT_JUMP_AFTER = 0.25
+REMEMBER_FAILURE = 1.0
+
+_FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
+_NEXT_ADDRESS_AFTER = 0.25
 
 
 class Connector:
@@ -40,11 +51,11 @@ class Connector:
         self._untried = set(inventory.servers)
         self._environment = inventory.child_environment()
         self._config_file = os.environ.get("KILLSWITCH_SSH_CONFIG") or None
-        self._scope = Scope()
-        self._queue = Queue(descriptor_budget(2 * DESCRIPTORS * max(servers, HANDFUL)))
+        self._scope = TaskScope()
+        self._queue = LoginQueue(descriptor_budget(2 * DESCRIPTORS * max(servers, HANDFUL)))
         self._openssh = OpenSsh(self._environment, self._config_file, self._scope, lasting)
-        self._by_ssh = Router(self._openssh, self._queue, self._scope)
-        self._by_asyncssh = Router(LazyAsyncSsh(self._queue, self._scope, lasting), self._queue, self._scope)
+        self._by_ssh = _Router(self._openssh, self._queue, self._scope)
+        self._by_asyncssh = _Router(LazyAsyncSsh(self._queue, self._scope, lasting), self._queue, self._scope)
         self._routes: Routes | None = None
         self._routes_read = 0.0
 
@@ -83,18 +94,18 @@ class Connector:
             ) from error
 
     async def _local(self, server: "Server", timeout: float) -> Stream:
-        account = Account.current()
+        account = LocalUser.current()
         command = [*_SUDO, *_SHELL] if server.sudo and os.geteuid() else [*_SHELL]
         folder = account.home if os.access(account.home, os.X_OK) else "/"
 
-        async def start(turn: Turn) -> Stream:
+        async def start(turn: LoginTurn) -> Stream:
             turn.expect("no shell started on this machine")
             # Through `sh`, a missing sudo is reported as it is on a server.
             wrapped = ["/bin/sh", "-c", f"exec {' '.join(command)}"]
-            process = self._scope.hold(Process(wrapped, self._environment, folder))
+            process = self._scope.hold(ChildProcess(wrapped, self._environment, folder))
             if await process.greet():
                 return process
-            raise causes.no_shell("this machine", account.name, process)
+            raise errors.no_shell("this machine", account.name, process)
 
         return await self._in_turn(server.name, DESCRIPTORS, timeout, None, start)
 
@@ -125,7 +136,7 @@ class Connector:
             lambda turn: self._by_ssh.shell(routes, turn, command),
         )
 
-    def _wants_ssh(self, server: "Server", routes: list[Target]) -> bool:
+    def _wants_ssh(self, server: "Server", routes: list[SshTarget]) -> bool:
         if server.transport == "ssh" or any(target.needs_ssh() for target in routes):
             return True
         usable = bool(self._openssh.program) and routes[0].account.in_passwd
@@ -137,13 +148,13 @@ class Connector:
         cost: int,
         timeout: float,
         evict_after: float | None,
-        start: Callable[[Turn], Awaitable[Stream]],
+        start: Callable[[LoginTurn], Awaitable[Stream]],
     ) -> Stream:
         while True:
             with contextlib.suppress(Evicted):
                 # Lasting shells never give their descriptors back, so that wait must have an end.
                 async with self._queue.admit(endpoint, cost, timeout if self._lasting else None) as lease:
-                    turn = Turn(self._queue, timeout, evict_after=evict_after)
+                    turn = LoginTurn(self._queue, timeout, evict_after=evict_after)
                     shell = await turn.run(start(turn))
                     shell.started = turn.started
                     shell.on_close.insert(0, lease.close)
@@ -157,3 +168,149 @@ class Connector:
             self._routes = Routes(servers, self._config_file, self._openssh.settings, self._queue, files)
             self._routes_read = now
         return self._routes
+
+
+class _Bastion(Protocol):
+    @property
+    def alive(self) -> bool: ...
+
+
+T = TypeVar("T")
+B = TypeVar("B", bound=_Bastion)
+
+
+class _SshClient(Protocol[B]):
+    async def bastion(self, target: SshTarget, via: B | None, turn: LoginTurn) -> B: ...
+
+    async def shell(self, target: SshTarget, via: B | None, turn: LoginTurn, command: str) -> Stream: ...
+
+
+class _Router(Generic[B]):
+    """Takes an engine along a server's routes."""
+
+    def __init__(self, engine: _SshClient[B], queue: LoginQueue, scope: TaskScope) -> None:
+        self._engine = engine
+        self._queue = queue
+        self._scope = scope
+        self._bastions: dict[SshTarget, asyncio.Future[B]] = {}
+
+    async def shell(self, routes: Sequence[SshTarget], turn: LoginTurn, command: str) -> Stream:
+        """Bastions are tried side by side; the server sees a second login only if the first stalls."""
+        logins = Slots(1)
+
+        async def attempt(target: SshTarget) -> Stream:
+            via = await self._via(target, turn)
+            with contextlib.closing(await logins.take()) as lease:
+                lease.expire(min(PATIENCE, turn.timeout / len(routes)))
+                return await self._engine.shell(target, via, turn, command)
+
+        attempts = [functools.partial(_persist, functools.partial(attempt, target)) for target in routes]
+        return await first(attempts, _NEXT_JUMP_AFTER)
+
+    async def _via(self, target: SshTarget, turn: LoginTurn) -> B | None:
+        if not target.via:
+            return None
+        turn.expect(errors.no_answer(target.via))
+        task = self._bastions.get(target.via)
+        if task is None or (succeeded(task) and not task.result().alive):
+            task = self._bastions[target.via] = self._scope.spawn(self._connect(target.via, turn.timeout))
+        return await shared(task)
+
+    async def _connect(self, bastion: SshTarget, timeout: float) -> B:
+        turn = LoginTurn(self._queue, timeout)
+
+        async def attempt() -> B:
+            return await self._engine.bastion(bastion, await self._via(bastion, turn), turn)
+
+        try:
+            return await turn.run(_persist(attempt))
+        except Exception:
+            # The servers still in the queue take this answer, instead of each failing a login of its own.
+            asyncio.get_running_loop().call_later(REMEMBER_FAILURE, self._bastions.pop, bastion)
+            raise
+
+
+class LazyAsyncSsh:
+    """asyncssh, imported on a thread while the first connections are being made."""
+
+    def __init__(self, queue: LoginQueue, scope: TaskScope, lasting: bool) -> None:
+        self._queue = queue
+        self._scope = scope
+        self._lasting = lasting
+        self._once = Once(scope)
+
+    async def shell(
+        self, target: SshTarget, via: "AsyncSshStream | None", turn: LoginTurn, command: str
+    ) -> Stream:
+        link = await self.bastion(target, via, turn)
+        return await (await self._library()).start(target, link, turn, command)
+
+    async def bastion(
+        self, target: SshTarget, via: "AsyncSshStream | None", turn: LoginTurn
+    ) -> "AsyncSshStream":
+        self._once.start("library", self._load)
+        while True:
+            with contextlib.ExitStack() as failure:
+                way = via or failure.enter_context(await _dial(target, turn))
+                if link := await (await self._library()).login(target, way, turn):
+                    failure.pop_all()
+                    return link
+
+    async def _library(self) -> "AsyncSsh":
+        return await self._once.get("library", self._load)
+
+    async def _load(self) -> "AsyncSsh":
+        # It warns of old ciphers on import. `catch_warnings` would also act on the other threads.
+        warnings.filterwarnings("ignore", module=r"asyncssh\b")
+        self._queue.loading = True
+        try:
+            module = await in_thread(lambda: importlib.import_module("killswitch.transport.asyncssh_client"))
+        finally:
+            self._queue.loading = False
+        library: AsyncSsh = module.AsyncSsh(self._scope, self._lasting)
+        return library
+
+
+async def _persist(login: Callable[[], Awaitable[T]]) -> T:
+    """Retry only what was cut off before authentication: sshd penalises failed logins."""
+    for pause in RETRY_PAUSES:
+        with contextlib.suppress(errors.Dropped):
+            return await login()
+        await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+    return await login()
+
+
+async def _dial(target: SshTarget, turn: LoginTurn) -> socket.socket:
+    turn.expect(f"the name {target.host} was not resolved", "check DNS")
+    addresses = await _resolve(target)
+    turn.expect(errors.no_answer(target))
+    attempts = [functools.partial(_connect, target, family, address) for family, *_, address in addresses]
+    return await first(attempts, _NEXT_ADDRESS_AFTER)
+
+
+async def _resolve(target: SshTarget) -> list[Any]:
+    family = _FAMILIES.get(target.get("addressfamily").lower(), socket.AF_UNSPEC)
+    lookup = functools.partial(
+        socket.getaddrinfo, target.host.encode(), target.port, family, socket.SOCK_STREAM
+    )
+    try:
+        return lookup(flags=socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        try:
+            return await in_thread(lookup)
+        except OSError:
+            raise errors.unknown_name(target) from None
+
+
+async def _connect(target: SshTarget, family: int, address: Any) -> socket.socket:
+    try:
+        connection = socket.socket(family, socket.SOCK_STREAM)
+        try:
+            connection.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(connection, address)
+        except BaseException:
+            connection.close()
+            raise
+    except OSError as error:
+        raise errors.no_connection(target, os.strerror(error.errno or 0)) from None
+    return connection

@@ -1,25 +1,34 @@
-"""Logins through the system `ssh`."""
+"""Logins through the system `ssh`, and the control sockets by which they share a bastion."""
 
+import asyncio
 import contextlib
 import os
 import re
 import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from killswitch import headstart
-from killswitch.transport import causes
-from killswitch.transport.master import Borrowed, Master, Shared
-from killswitch.transport.patterns import algorithms
-from killswitch.transport.process import Client, Process
-from killswitch.transport.shell import Stream, Unreachable
-from killswitch.transport.sshconfig import Options
-from killswitch.transport.target import Request, Target
-from killswitch.transport.tasks import Scope
-from killswitch.transport.turns import Turn
+from killswitch.transport import errors
+from killswitch.transport.admission import LoginTurn
+from killswitch.transport.routes import SshRequest, SshTarget
+from killswitch.transport.shell import ChildProcess, SshProcess, Stream, Unreachable
+from killswitch.transport.sshconfig import Options, algorithms
+from killswitch.transport.tasks import TaskScope
 
-P = TypeVar("P", bound=Process)
+# `ssh -N` ignores its input, so this shell ends it when the controller goes, even by SIGKILL.
+_WATCHDOG = """
+folder=$1; shift; exec 3<&0
+"$@" & ssh=$!
+trap : TERM PIPE
+(read -r _ <&3; kill 0) &
+wait $ssh; status=$?
+rm -rf "$folder"; exit $status
+"""
+
+P = TypeVar("P", bound=ChildProcess)
 
 KEEPALIVE_INTERVAL, KEEPALIVES_MISSED = 4, 2
 KEEPALIVE = (f"ServerAliveInterval={KEEPALIVE_INTERVAL}", f"ServerAliveCountMax={KEEPALIVES_MISSED}")
@@ -40,16 +49,52 @@ _IF_SET = {
 _QUICK_EXCHANGES = ("curve25519-sha256", "ecdh-sha2-nistp256")
 _NO_EXCHANGE = re.compile(r"no matching key exchange|Unsupported KEX|Bad SSH2 Kex")
 _DENIED = re.compile(r"\S+@\S+: Permission denied \(|Too many authentication failures")
-_SIGNS: tuple[tuple[str, Callable[[Target], Unreachable]], ...] = (
-    ("REVOKED HOST KEY|revoked by file", causes.revoked_key),
-    ("HOST IDENTIFICATION HAS CHANGED", causes.changed_key),
-    ("Host key verification failed", causes.unknown_key),
-    ("Could not resolve hostname", causes.unknown_name),
-    ("UNPROTECTED PRIVATE KEY FILE(?s:.*)Permission denied", causes.open_key),
-    ("[Ss]tdio forwarding( request)? failed", causes.not_forwarded),
-    ("kex_exchange_identification|banner exchange", causes.Dropped),
+_SIGNS: tuple[tuple[str, Callable[[SshTarget], Unreachable]], ...] = (
+    ("REVOKED HOST KEY|revoked by file", errors.revoked_key),
+    ("HOST IDENTIFICATION HAS CHANGED", errors.changed_key),
+    ("Host key verification failed", errors.unknown_key),
+    ("Could not resolve hostname", errors.unknown_name),
+    ("UNPROTECTED PRIVATE KEY FILE(?s:.*)Permission denied", errors.open_key),
+    ("[Ss]tdio forwarding( request)? failed", errors.not_forwarded),
+    ("kex_exchange_identification|banner exchange", errors.Dropped),
 )
 _CONNECT = re.compile(r"connect to host \S+ port \d+: (.*)")
+
+
+class OwnMaster(ChildProcess):
+    """One that killswitch opened."""
+
+    def __init__(self, command: Callable[[str], list[str]], environment: Mapping[str, str]) -> None:
+        import tempfile
+
+        # A socket's path may have about 100 bytes, and macOS's TMPDIR alone takes half of them.
+        folder = tempfile.mkdtemp(prefix="killswitch-", dir="/tmp" if os.access("/tmp", os.W_OK) else None)
+        self.socket = os.path.join(folder, "bastion")
+        super().__init__(["/bin/sh", "-c", _WATCHDOG, "sh", folder, *command(self.socket)], environment)
+
+    async def greet(self) -> bool:
+        """The socket appears once the login has succeeded."""
+        try:
+            while not (self.ending or os.path.exists(self.socket)):
+                await asyncio.sleep(0.005)
+        finally:
+            if self.ending or not os.path.exists(self.socket):
+                self.close()
+        return self.alive
+
+
+@dataclass(frozen=True)
+class UsersMaster:
+    """One that the user has open, and that is theirs to close."""
+
+    socket: str
+
+    @property
+    def alive(self) -> bool:
+        return os.path.exists(self.socket)
+
+
+ControlMaster = OwnMaster | UsersMaster
 
 
 class _Denied(Unreachable):
@@ -57,21 +102,23 @@ class _Denied(Unreachable):
 
 
 class OpenSsh:
-    def __init__(self, environment: Mapping[str, str], config_file: str | None, scope: Scope, lasting: bool):
+    def __init__(
+        self, environment: Mapping[str, str], config_file: str | None, scope: TaskScope, lasting: bool
+    ):
         self.program = shutil.which("ssh", path=environment.get("PATH"))
         self._environment = headstart.for_ssh(environment)
         self._config = ["-F", config_file] if config_file else []
         self._scope = scope
         self._lasting = lasting
-        self.direct: dict[Request, Sequence[str]] = {}
+        self.direct: dict[SshRequest, Sequence[str]] = {}
         """The logins that worked at the first try, with no bastion to share."""
 
-    async def settings(self, request: Request) -> Options:
+    async def settings(self, request: SshRequest) -> Options:
         """What `ssh -G` says."""
         with contextlib.closing(self._start(self._command(request, (), "-G"))) as process:
             output = await process.everything()
         if process.status:
-            raise causes.bad_config(process)
+            raise errors.bad_config(process)
         options: Options = {}
         for line in os.fsdecode(output).splitlines():
             keyword, _, value = line.partition(" ")
@@ -79,8 +126,10 @@ class OpenSsh:
             options[keyword] = (*options.get(keyword, ()), *values)
         return options
 
-    async def shell(self, target: Target, via: Shared | None, turn: Turn, command: str) -> Stream:
-        def start(options: Sequence[str]) -> Client:
+    async def shell(
+        self, target: SshTarget, via: ControlMaster | None, turn: LoginTurn, command: str
+    ) -> Stream:
+        def start(options: Sequence[str]) -> SshProcess:
             own = ["ControlMaster=no", "ControlPath=none", *(KEEPALIVE if self._lasting else ())]
             return self._start([*self._command(target.request, [*options, *own]), command])
 
@@ -91,26 +140,30 @@ class OpenSsh:
         process = start([f"ControlPath={socket}", "ProxyCommand=false", *overrides(target)])
         if await process.greet():
             return process
-        raise causes.no_shell(target.place, target.user, process)
+        raise errors.no_shell(target.place, target.user, process)
 
-    async def bastion(self, target: Target, via: Shared | None, turn: Turn) -> Shared:
-        def start(options: Sequence[str]) -> Master:
+    async def bastion(self, target: SshTarget, via: ControlMaster | None, turn: LoginTurn) -> ControlMaster:
+        def start(options: Sequence[str]) -> OwnMaster:
             def command(socket: str) -> list[str]:
                 sharing = ["ControlMaster=yes", f"ControlPath={_quoted(socket)}", *KEEPALIVE]
                 return self._command(target.request, [*sharing, *options], "-N")
 
-            return self._scope.hold(Master(command, self._environment))
+            return self._scope.hold(OwnMaster(command, self._environment))
 
         try:
             return await self._login(target, via, turn, start)
         except _Denied:
-            return Borrowed(await self._users_master(target))
+            return UsersMaster(await self._users_master(target))
 
     async def _login(
-        self, target: Target, via: Shared | None, turn: Turn, start: Callable[[Sequence[str]], P]
+        self,
+        target: SshTarget,
+        via: ControlMaster | None,
+        turn: LoginTurn,
+        start: Callable[[Sequence[str]], P],
     ) -> P:
         """Try with each shortcut, and then without the one that was in the way."""
-        turn.expect(causes.no_answer(target))
+        turn.expect(errors.no_answer(target))
         turn.busy()
         options = [*overrides(target), *self._proxy(target, via)]
         shortcuts = _shortcuts(target)
@@ -124,7 +177,7 @@ class OpenSsh:
             self.direct[target.request] = process.command
         return process
 
-    async def _users_master(self, target: Target) -> str:
+    async def _users_master(self, target: SshTarget) -> str:
         """The socket of a connection that the user has open, say after a second factor.
 
         It comes last because its host key may not have been checked, and because one that has
@@ -134,9 +187,9 @@ class OpenSsh:
             socket = "".join((await self.settings(target.request)).get("controlpath", ()))
             if os.path.exists(socket):
                 return socket
-        raise await causes.denied(target)
+        raise await errors.denied(target)
 
-    def _proxy(self, target: Target, via: Shared | None) -> list[str]:
+    def _proxy(self, target: SshTarget, via: ControlMaster | None) -> list[str]:
         if via is None:
             return ["ProxyCommand=none"] if target.get("proxycommand") == "none" else []
         # Without `false`, a bastion that has just gone would be replaced by an unchecked login.
@@ -144,30 +197,30 @@ class OpenSsh:
         forward += ["-W", f"[{target.host}]:{target.port}", "bastion"]
         return ["ProxyCommand=" + shlex.join(forward).replace("%", "%%")]
 
-    def _command(self, request: Request, options: Sequence[str], *flags: str) -> list[str]:
+    def _command(self, request: SshRequest, options: Sequence[str], *flags: str) -> list[str]:
         if not self.program:
             raise Unreachable(f"{request.alias} needs the `ssh` program; install OpenSSH's client")
         return [self.program, *self._config, *flags, *arguments(request, options)]
 
-    def _start(self, command: Sequence[str]) -> Client:
-        return self._scope.hold(Client(command, self._environment))
+    def _start(self, command: Sequence[str]) -> SshProcess:
+        return self._scope.hold(SshProcess(command, self._environment))
 
 
-def arguments(request: Request, options: Sequence[str]) -> list[str]:
+def arguments(request: SshRequest, options: Sequence[str]) -> list[str]:
     """They end with the alias. Of two equal options, the first wins."""
     user = ["-l", request.user] if request.user else []
     port = ["-p", str(request.port)] if request.port else []
     return ["-T", *(f"-o{option}" for option in options), *user, *port, "--", request.alias]
 
 
-def quick_exchange(target: Target) -> str | None:
+def quick_exchange(target: SshTarget) -> str | None:
     """The option for a faster key exchange. An order that the user chose stands."""
     setting = target.get("kexalgorithms")
     quick = algorithms(setting, _QUICK_EXCHANGES, _QUICK_EXCHANGES)
     return "KexAlgorithms=" + ",".join(quick) if quick and setting[:1] in "+-" else None
 
 
-def overrides(target: Target) -> list[str]:
+def overrides(target: SshTarget) -> list[str]:
     """The options that every login has, whatever ssh_config says."""
     options = [*_ALWAYS, *(f"{key}={value}" for key, value in _IF_SET.items() if key in target.options)]
     if target.request.known_hosts:
@@ -180,7 +233,7 @@ def overrides(target: Target) -> list[str]:
     return options
 
 
-def _shortcuts(target: Target) -> dict[re.Pattern[str], str]:
+def _shortcuts(target: SshTarget) -> dict[re.Pattern[str], str]:
     """Options that usually help, each under the complaint which shows that it did not."""
     shortcuts = {}
     if quick := quick_exchange(target):
@@ -195,14 +248,14 @@ def _quoted(path: str) -> str:
     return '"' + re.sub(r'["\\]', r"\\\g<0>", path).replace("%", "%%") + '"'
 
 
-def _failure(target: Target, process: Process) -> Unreachable:
+def _failure(target: SshTarget, process: ChildProcess) -> Unreachable:
     said = process.complaints
     if process.status != 255:
-        return causes.no_shell(target.place, target.user, process)
+        return errors.no_shell(target.place, target.user, process)
     if "bad configuration options" in said:
-        return causes.bad_config(process)
+        return errors.bad_config(process)
     if found := _CONNECT.search(said):
-        return causes.no_connection(target, found[1].strip())
+        return errors.no_connection(target, found[1].strip())
     for sign, cause in _SIGNS:
         if re.search(sign, said):
             return cause(target)

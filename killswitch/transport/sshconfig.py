@@ -4,15 +4,14 @@ asyncssh's reader takes ordinary files differently from OpenSSH, and `ssh -G` co
 server. This one reads what it is sure of and raises `Unsure` at the rest, so that `ssh` is asked.
 """
 
+import functools
 import glob
 import os
 import pwd
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-
-from killswitch.transport.patterns import is_literal, matches
 
 Options = dict[str, tuple[str, ...]]
 
@@ -25,12 +24,40 @@ _RIVALS = {"proxyjump": "proxycommand", "proxycommand": "proxyjump"}
 _DEEPEST_INCLUDE = 16
 
 
+def is_literal(pattern: str) -> bool:
+    return not ("*" in pattern or "?" in pattern or pattern.startswith("!"))
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether some pattern matches, and no negated one does."""
+    hits = [pattern for pattern in patterns if _compile(pattern.removeprefix("!")).fullmatch(name)]
+    return bool(hits) and not any(pattern.startswith("!") for pattern in hits)
+
+
+def algorithms(setting: str, preferred: Sequence[str], supported: Sequence[str]) -> list[str]:
+    """The list that a setting such as `Ciphers +aes128-cbc` makes of ours."""
+    patterns = setting.lstrip("+-^").split(",")
+    named = [name for pattern in patterns for name in supported if matches(name, [pattern])]
+    chosen = {
+        "": preferred,
+        "+": [*preferred, *named],
+        "^": [*named, *preferred],
+        "-": [name for name in preferred if name not in named],
+    }.get(setting[:1], named)
+    return list(dict.fromkeys(chosen))
+
+
+@functools.lru_cache(maxsize=4096)
+def _compile(pattern: str) -> re.Pattern[str]:
+    return re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
+
+
 class Unsure(Exception):
     """Only `ssh` can say what this means."""
 
 
 @dataclass(frozen=True)
-class Account:
+class LocalUser:
     """The controller's user as OpenSSH sees it: through passwd, whatever HOME and USER say."""
 
     name: str
@@ -38,7 +65,7 @@ class Account:
     in_passwd: bool = True
 
     @classmethod
-    def current(cls) -> "Account":
+    def current(cls) -> "LocalUser":
         try:
             entry = pwd.getpwuid(os.getuid())
         except KeyError:  # As in many containers. `ssh` refuses to run there.
@@ -50,7 +77,7 @@ class Account:
 
 
 @dataclass
-class _Query:
+class _ConfigQuery:
     alias: str
     local_user: str
     options: Options
@@ -91,49 +118,49 @@ class _Query:
 
 
 @dataclass
-class _Block:
+class _ConfigBlock:
     keyword: str
     condition: tuple[str, ...]
-    entries: "list[tuple[str, tuple[str, ...]] | _File]" = field(default_factory=list)
+    entries: "list[tuple[str, tuple[str, ...]] | _ConfigFile]" = field(default_factory=list)
 
 
-class _File:
+class _ConfigFile:
     """One file's blocks. `Host` lines without wildcards are indexed: a fleet may have one per server."""
 
     def __init__(self) -> None:
-        self._blocks: list[_Block] = []
+        self._blocks: list[_ConfigBlock] = []
         self._named: dict[str, list[int]] = {}
         self._general: list[int] = []
 
-    def begin(self, keyword: str, condition: tuple[str, ...]) -> _Block:
+    def begin(self, keyword: str, condition: tuple[str, ...]) -> _ConfigBlock:
         if keyword == "host" and all(map(is_literal, condition)):
             for name in set(condition):
                 self._named.setdefault(name, []).append(len(self._blocks))
-            block = _Block("match", ())
+            block = _ConfigBlock("match", ())
         else:
             self._general.append(len(self._blocks))
-            block = _Block(keyword, condition)
+            block = _ConfigBlock(keyword, condition)
         self._blocks.append(block)
         return block
 
-    def apply(self, query: _Query) -> None:
+    def apply(self, query: _ConfigQuery) -> None:
         name = query.host if query.final else query.alias
         for index in sorted(self._general + self._named.get(name, [])):
             block = self._blocks[index]
             if matches(name, block.condition) if block.keyword == "host" else query.meets(block.condition):
                 for entry in block.entries:
-                    if isinstance(entry, _File):
+                    if isinstance(entry, _ConfigFile):
                         entry.apply(query)
                     else:
                         query.set(*entry)
 
 
-class Config:
+class SshConfig:
     """The user's file and then the system's, or `only` that file, as with `ssh -F`."""
 
-    def __init__(self, account: Account, only: str | None) -> None:
+    def __init__(self, account: LocalUser, only: str | None) -> None:
         self.account = account
-        self._files: list[_File] = []
+        self._files: list[_ConfigFile] = []
         self._wants_final = False
         self._doubt = ""
         folder = account.expand("~/.ssh")
@@ -148,7 +175,7 @@ class Config:
         """Every setting for `ssh alias`, with lower-case keywords. What is `given` wins."""
         if self._doubt:
             raise Unsure(self._doubt)
-        query = _Query(alias, self.account.name, dict(given))
+        query = _ConfigQuery(alias, self.account.name, dict(given))
         for file in self._files:
             file.apply(query)
         if query.options.get("canonicalizehostname", ("no",))[0].lower() not in ("no", "false"):
@@ -159,8 +186,8 @@ class Config:
             file.apply(query)
         return query.options
 
-    def _read(self, path: str, folder: str, depth: int = 0, *, needed: bool = False) -> _File:
-        file = _File()
+    def _read(self, path: str, folder: str, depth: int = 0, *, needed: bool = False) -> _ConfigFile:
+        file = _ConfigFile()
         block = file.begin("match", ())
         for number, line in enumerate(_lines(path, needed), 1):
             if not line or line.startswith("#"):
@@ -175,7 +202,7 @@ class Config:
                 block.entries.append((keyword, values))
         return file
 
-    def _include(self, patterns: Sequence[str], folder: str, depth: int) -> list[_File]:
+    def _include(self, patterns: Sequence[str], folder: str, depth: int) -> list[_ConfigFile]:
         if depth > _DEEPEST_INCLUDE or any("%" in pattern or "$" in pattern for pattern in patterns):
             raise Unsure(f"Include {' '.join(patterns)}")
         full = (os.path.join(glob.escape(folder), self.account.expand(pattern)) for pattern in patterns)

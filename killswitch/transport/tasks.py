@@ -16,7 +16,7 @@ C = TypeVar("C", bound=Closable)
 S = TypeVar("S", bound=Stream)
 
 
-class Scope:
+class TaskScope:
     """Owns a connector's tasks and connections, so that one call ends them all."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Scope:
 class Once:
     """Work that many servers need and only the first one starts."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: TaskScope) -> None:
         self._scope = scope
         self._tasks: dict[Hashable, asyncio.Future[Any]] = {}
 

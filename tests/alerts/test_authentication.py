@@ -5,13 +5,13 @@ import pytest
 
 from killswitch.alerts.authentication import is_signed, shows_secret
 from killswitch.inventory import Secret
-from killswitch.inventory.sections.alerts import Source
+from killswitch.inventory.sections.serve import AlertSource
 
 BODY, NOW = b'{"a": 1}', 1_800_000_000
 
 
 def passes(kind, headers, **settings):
-    source = Source(name="s", kind=kind, secret=Secret("right\n"), **settings)
+    source = AlertSource(name="s", kind=kind, secret=Secret("right\n"), **settings)
     return shows_secret(source, headers) or is_signed(source, headers, BODY, NOW)
 
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from killswitch.alerts.payloads import BadPayload, parse
 from killswitch.inventory import Secret
-from killswitch.inventory.sections.alerts import Source
+from killswitch.inventory.sections.serve import AlertSource
 from tests.alerts.samples import alert, datadog, group, pagerduty
 
 
 def read(kind, document, **settings):
     body = document if isinstance(document, bytes) else json.dumps(document).encode()
-    return parse(Source(name="s", kind=kind, secret=Secret("x"), **settings), body, time.time()).alerts
+    return parse(AlertSource(name="s", kind=kind, secret=Secret("x"), **settings), body, time.time()).alerts
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from urllib.request import Request, urlopen
 import pytest
 
 from killswitch.cli import main
-from killswitch.demo.fleet import DemoError, DemoFleet, running
+from killswitch.demo.tour import DemoError, DemoFleet, running
 from tests.fleet import needs, untraced, wait_until
 
 DEMO = [sys.executable, "-m", "killswitch", "demo"]

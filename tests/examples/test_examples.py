@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from killswitch.session import Operator
-from tests.agent.users import CHECKOUT
+from tests.agents.users import CHECKOUT
 from tests.fleet import wait_until
 from tests.safety.gate.world import record
 

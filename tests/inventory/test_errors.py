@@ -4,7 +4,16 @@ import pickle
 
 import pytest
 
-from killswitch.inventory import InventoryError, limits
+from killswitch.inventory import InventoryError
+from killswitch.inventory.errors import (
+    MAX_BYTES,
+    MAX_STEPS,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_MANY_MEMBERS,
+    TOO_MANY_SERVERS,
+    TOO_MANY_STEPS,
+)
 
 DAEMON = "daemons:\n  d: {servers: a, role: trading, %s}"
 
@@ -190,25 +199,25 @@ def _doubling(first, wrap, times):
 
 
 PAST_A_LIMIT = {
-    "bytes": (lambda: "#" * limits.BYTES, limits.TOO_LARGE),
-    "aliases": (lambda: _doubling("[a]", "[@, @]", 45), limits.TOO_LARGE),
-    "merges": (lambda: _doubling("{a: b}", "{<<: [@, @]}", 24), limits.TOO_LARGE),
-    "nesting": (lambda: "x-: " + "[" * 100_000, limits.TOO_DEEP),
-    "nesting by aliases": (lambda: _doubling("[]", "[@]", 49), limits.TOO_DEEP),
-    "one range": (lambda: "  c[1:999999999999]:", limits.TOO_MANY_SERVERS),
-    "ranges multiplied": (lambda: "  c[1:9999]d[1:9999]e[1:9999]:", limits.TOO_MANY_SERVERS),
-    "servers written out": (lambda: "".join(f"  c{n}:\n" for n in range(30_000)), limits.TOO_MANY_SERVERS),
-    "ranges added": (lambda: "  c[1:19999]:", limits.TOO_MANY_SERVERS),
-    "groups": (lambda: f"  c[1:19000]: {{groups: {[f'g{n}' for n in range(999)]}}}", limits.TOO_MANY_MEMBERS),
+    "bytes": (lambda: "#" * MAX_BYTES, TOO_LARGE),
+    "aliases": (lambda: _doubling("[a]", "[@, @]", 45), TOO_LARGE),
+    "merges": (lambda: _doubling("{a: b}", "{<<: [@, @]}", 24), TOO_LARGE),
+    "nesting": (lambda: "x-: " + "[" * 100_000, TOO_DEEP),
+    "nesting by aliases": (lambda: _doubling("[]", "[@]", 49), TOO_DEEP),
+    "one range": (lambda: "  c[1:999999999999]:", TOO_MANY_SERVERS),
+    "ranges multiplied": (lambda: "  c[1:9999]d[1:9999]e[1:9999]:", TOO_MANY_SERVERS),
+    "servers written out": (lambda: "".join(f"  c{n}:\n" for n in range(30_000)), TOO_MANY_SERVERS),
+    "ranges added": (lambda: "  c[1:19999]:", TOO_MANY_SERVERS),
+    "groups": (lambda: f"  c[1:19000]: {{groups: {[f'g{n}' for n in range(999)]}}}", TOO_MANY_MEMBERS),
     "overlapping ranges": (
         lambda: (
             f"  c[1:19000]:\nenv_files: {{path: /x, servers: {[f'c[{n}:19000]' for n in range(1, 999)]}}}"
         ),
-        limits.TOO_MANY_STEPS,
+        TOO_MANY_STEPS,
     ),
     "steps": (
         lambda: "  c[1:19000]:\nenv_files:" + "\n- {servers: all, path: /x}" * 26,
-        limits.TOO_MANY_STEPS,
+        TOO_MANY_STEPS,
     ),
 }
 
@@ -224,4 +233,4 @@ def test_a_file_at_the_limits_loads(files):
         "  c[1:19998]:\nenv_files:" + "\n- {servers: all, path: /x}" * 24 + "\n" + _doubling("[]", "[@]", 48)
     )
     inventory = files.load(text, fleet=True)
-    assert len(inventory.servers) + sum(len(one.servers) for one in inventory.env_files) == limits.STEPS
+    assert len(inventory.servers) + sum(len(one.servers) for one in inventory.env_files) == MAX_STEPS

@@ -24,7 +24,7 @@ from tests.fleet.server import CHECKOUT
 from tests.mutants.changes import mutants
 
 SUITES = [f"tests/safety/{name}" for name in ("switch", "armed", "driver", "fence", "hooks")]
-SUITES += ["tests/safety/venues/test_halt.py"]
+SUITES += ["tests/safety/actions/venues/test_halt.py"]
 PATIENCE = 40
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from killswitch import notify
 from killswitch.inventory import Inventory, Secret
-from killswitch.inventory.sections.notify import Notifier
+from killswitch.inventory.sections.serve import Notifier
 from killswitch.model import HaltResult, Kind, Level, Status, Step
 from tests.notify.receiver import Receiver
 

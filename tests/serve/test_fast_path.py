@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from killswitch.cli import _app, _fast, halt
-from killswitch.inventory import discovery
+from killswitch.inventory import loading
 from killswitch.report.lines import plain
 from killswitch.report.readiness import readiness_lines
 
@@ -73,8 +73,8 @@ def test_it_finds_the_inventory_that_the_ordinary_path_would(monkeypatch, tmp_pa
     (tmp_path / ".config/killswitch").mkdir(parents=True)
     for name in ("killswitch.yaml", ".config/killswitch/killswitch.yaml"):
         (tmp_path / name).touch()
-        assert discovery.absolute(_fast._inventory(None)) == discovery.find()[0] == tmp_path / name
-    monkeypatch.setenv(discovery.VARIABLE, "missing.yaml")
+        assert loading._absolute(_fast._inventory(None)) == loading.find()[0] == tmp_path / name
+    monkeypatch.setenv(loading.VARIABLE, "missing.yaml")
     assert (_fast._inventory(None), _fast._inventory("~/killswitch.yaml")) == (
         None,
         f"{tmp_path}/killswitch.yaml",

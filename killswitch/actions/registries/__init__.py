@@ -1,6 +1,82 @@
-"""Revoking and restoring tokens: in SQLite, in PostgreSQL, or with the user's own commands."""
+"""Revoking and restoring tokens: in SQLite, in PostgreSQL, or with the user's own commands.
 
-from killswitch.actions.registries.steps import census, rehearse, restore, revoke
-from killswitch.actions.registries.verdicts import Census
+Nothing here raises, and each call bounds its own time.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any
+
+from killswitch.actions.registries.stores import Census, CommandStore, TableStore, TokenVerdict
+from killswitch.model import Halt, Kind, Status, Step
+from killswitch.text import printable
 
 __all__ = ["Census", "census", "rehearse", "restore", "revoke"]
+
+if TYPE_CHECKING:
+    from killswitch.inventory import Inventory, Registry
+    from killswitch.remote import Fleet
+
+
+async def revoke(
+    registry: "Registry", inventory: "Inventory", halt: Halt, fleet: "Fleet", due: asyncio.Event
+) -> Step:
+    """Revoke the tokens once `due` is set, and read that back."""
+    # The halt may stop what a new login needs, so the connection that it used is kept.
+    async with _connection(registry, inventory, fleet):
+        await due.wait()
+        return await _step(registry, _store(registry, inventory, fleet).revoke(halt), holds=True)
+
+
+async def restore(registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> Step:
+    """Put back each original whose row still holds its replacement."""
+    async with _connection(registry, inventory, fleet):
+        return await _step(registry, _store(registry, inventory, fleet).restore())
+
+
+async def rehearse(registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> Step:
+    """Find out whether `revoke` would work, and change nothing."""
+    async with _connection(registry, inventory, fleet):
+        return await _step(registry, _store(registry, inventory, fleet).rehearse())
+
+
+async def census(registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> Census | None:
+    """How many tokens are live and revoked, or None if that cannot be known."""
+    with contextlib.suppress(Exception):
+        return await _store(registry, inventory, fleet).census()
+    return None
+
+
+def _store(registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> CommandStore | TableStore:
+    if registry.command:
+        return CommandStore(registry.command, registry, inventory, fleet)
+    return TableStore(registry, inventory, fleet)
+
+
+def _connection(
+    registry: "Registry", inventory: "Inventory", fleet: "Fleet"
+) -> contextlib.AbstractAsyncContextManager[Any]:
+    return fleet.keep(inventory.servers[registry.server]) if registry.server else contextlib.nullcontext()
+
+
+async def _step(registry: "Registry", work: Awaitable[TokenVerdict], *, holds: bool = False) -> Step:
+    started = time.monotonic()
+    try:
+        verdict = await work
+    except Exception as error:  # Its message could quote a connection string.
+        verdict = TokenVerdict(
+            Status.UNKNOWN, f"killswitch hit a {type(error).__name__}; check the tokens by hand"
+        )
+    warning = printable("; ".join(verdict.warnings))
+    return Step(
+        Kind.REGISTRY,
+        registry.name,
+        registry.server,
+        verdict.status,
+        held=holds and verdict.status in (Status.DONE, Status.ALREADY),
+        detail="; ".join(filter(None, (printable(verdict.detail), warning))),
+        elapsed=time.monotonic() - started,
+        data={**verdict.figures, **({"warning": warning} if warning else {})},
+    )

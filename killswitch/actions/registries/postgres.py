@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import psycopg
 
-from killswitch.actions.registries.sql import SIDE, Reading, Sql, Trouble, Way
+from killswitch.actions.registries.sql import SIDE, RevokeOptions, ScriptFault, ScriptResult, Sql
 from killswitch.threads import in_thread
 
 if TYPE_CHECKING:
@@ -26,13 +26,13 @@ _ADVISORY = 0x6B696C6C
 _BYTEA, _UUID = 17, 2950
 
 _BY_STATE = {
-    "55P03": (Trouble.LOCKED, "end the session that holds the lock, and try again"),
-    "40P01": (Trouble.LOCKED, "try again"),
-    "23514": (Trouble.CHECK, "allow the replacement, or use a command registry"),
-    "22001": (Trouble.REFUSED, "a replacement needs 32 characters; widen the column"),
-    "42703": (Trouble.REFUSED, "correct `column`, `keep` or `where`"),
-    "42501": (Trouble.REFUSED, "connect as the table's owner"),
-    "25006": (Trouble.REFUSED, "connect to the primary"),
+    "55P03": (ScriptFault.LOCKED, "end the session that holds the lock, and try again"),
+    "40P01": (ScriptFault.LOCKED, "try again"),
+    "23514": (ScriptFault.CHECK, "allow the replacement, or use a command registry"),
+    "22001": (ScriptFault.REFUSED, "a replacement needs 32 characters; widen the column"),
+    "42703": (ScriptFault.REFUSED, "correct `column`, `keep` or `where`"),
+    "42501": (ScriptFault.REFUSED, "connect as the table's owner"),
+    "25006": (ScriptFault.REFUSED, "connect to the primary"),
 }
 # libpq quotes pieces of the connection string, and one misplaced @ or / makes the password a host.
 # So nothing of its message is shown but these words.
@@ -100,7 +100,7 @@ class PostgresSql(Sql):
         self._settings = [*self._settings, "SET LOCAL row_security = off"]
         return super().restore(skip_taken=skip_taken)
 
-    def replace(self, way: Way) -> list[str]:
+    def replace(self, way: RevokeOptions) -> list[str]:
         # Rows are locked by a statement of their own: the next then sees them, and their ctid stays put.
         rows = f"FROM {self.table} WHERE {self.live()} FOR UPDATE{' SKIP LOCKED' * way.skip_locked}"
         length = f"length({self.column()})" if self._type == "bytea" else f"length({self.text})"
@@ -143,12 +143,12 @@ class Postgres:
     def __init__(self, registry: "Registry", inventory: "Inventory", dsn: str) -> None:
         self._registry, self._inventory, self._dsn = registry, inventory, dsn
 
-    async def run(self, build: Callable[[Sql], list[str]], timeout: float, lock_wait: float) -> Reading:
+    async def run(self, build: Callable[[Sql], list[str]], timeout: float, lock_wait: float) -> ScriptResult:
         """Run a script up to its first error, which rolls back an open transaction."""
         until = time.monotonic() + timeout
         return await in_thread(lambda: self._run(build, until, _settings(timeout, lock_wait)))
 
-    def _run(self, build: Callable[[Sql], list[str]], until: float, settings: list[str]) -> Reading:
+    def _run(self, build: Callable[[Sql], list[str]], until: float, settings: list[str]) -> ScriptResult:
         lines: list[str] = []
         try:
             with contextlib.closing(self._connect(until - time.monotonic())) as db:
@@ -156,8 +156,8 @@ class Postgres:
                 sql = PostgresSql(self._registry, self._inventory, db, settings)
                 _execute(db, ["COMMIT", *build(sql)], until, lines)
         except psycopg.Error as error:
-            return Reading.of(lines, *_explain(error))
-        return Reading.of(lines)
+            return ScriptResult.of(lines, *_explain(error))
+        return ScriptResult.of(lines)
 
     def _connect(self, timeout: float) -> Connection:
         try:
@@ -195,10 +195,10 @@ def _execute(db: Connection, script: list[str], until: float, lines: list[str]) 
         lines += [str(row[0]) for row in cursor] if cursor.description else []
 
 
-def _explain(error: psycopg.Error) -> tuple[Trouble, str]:
+def _explain(error: psycopg.Error) -> tuple[ScriptFault, str]:
     """Only the main message: its DETAIL quotes rows."""
     state, message = error.sqlstate or "08", error.diag.message_primary or "the connection was lost"
     if state[:2] in ("08", "57") or state == "25P03":
-        return Trouble.SILENT, message
-    trouble, remedy = _BY_STATE.get(state, (Trouble.REFUSED, ""))
+        return ScriptFault.SILENT, message
+    trouble, remedy = _BY_STATE.get(state, (ScriptFault.REFUSED, ""))
     return trouble, f"{message}; {remedy}" if remedy else message

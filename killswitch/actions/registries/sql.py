@@ -22,7 +22,7 @@ HEX_MARK = "dead0000dead0000"
 """For columns that take only hex. As a UUID it has version 0, which nothing generates."""
 
 
-class Trouble(Enum):
+class ScriptFault(Enum):
     """Why a script stopped, as far as that decides what to try next."""
 
     LOCKED = auto()
@@ -33,15 +33,15 @@ class Trouble(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ScriptResult:
     """What a script counted before it ended or stopped."""
 
     counts: dict[str, int] = field(default_factory=dict)
-    trouble: Trouble | None = None
+    trouble: ScriptFault | None = None
     error: str = ""
 
     @classmethod
-    def of(cls, lines: Iterable[str], trouble: Trouble | None = None, error: str = "") -> Self:
+    def of(cls, lines: Iterable[str], trouble: ScriptFault | None = None, error: str = "") -> Self:
         """From a script's output."""
         found = (re.fullmatch(r"ks ([a-z0-9_]+) ([0-9]{1,18})", line) for line in lines)
         masked = re.sub(r"[A-Za-z0-9+=]{32,}", "...", error)  # A trigger's message may quote a token.
@@ -49,7 +49,7 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
-class Way:
+class RevokeOptions:
     """How one attempt revokes."""
 
     halt_id: str
@@ -94,7 +94,7 @@ class Sql(ABC):
         """Start a transaction. Those that write to one table take turns."""
 
     @abstractmethod
-    def replace(self, way: Way) -> list[str]:
+    def replace(self, way: RevokeOptions) -> list[str]:
         """Give each live row a replacement and, if `way.save`, claim it in the side table."""
 
     @abstractmethod
@@ -105,7 +105,7 @@ class Sql(ABC):
     def hidden(self) -> list[str]:
         """Count `hidden` as 1 if the database may be keeping rows from us."""
 
-    def revoke(self, way: Way) -> list[str]:
+    def revoke(self, way: RevokeOptions) -> list[str]:
         """Revoke in one transaction, and read back after it. A rehearsal reads back, then rolls back."""
         script = [*self.begin(write=True), *self._survey(), *self.replace(way)]
         if way.save:
@@ -160,7 +160,7 @@ class Sql(ABC):
         size = f"CASE WHEN {length} BETWEEN 32 AND 512 THEN {length} ELSE {usual} END"
         return f"substr('{HEX_MARK if hex_only else MARK}' || {random_hex}, 1, {size})"
 
-    def claim(self, way: Way, pairs: str) -> str:
+    def claim(self, way: RevokeOptions, pairs: str) -> str:
         """Claim each replacement and original that `pairs` holds."""
         owner = (self.inventory.name, self.registry.name, *self.place(), way.halt_id)
         values = f"replacement, original, {', '.join(map(self.literal, owner))}, CURRENT_TIMESTAMP"
@@ -189,7 +189,7 @@ class Sql(ABC):
         revoked = _count("revoked", self.table, f"{self.marked(self.text)} AND {ours}")
         return [_count("live", self.table, self.live()), revoked, *self.hidden()]
 
-    def _share_claims(self, way: Way) -> str:
+    def _share_claims(self, way: RevokeOptions) -> str:
         inventory, registry = self.literal(self.inventory.name), self.literal(self.registry.name)
         pairs = f"""(SELECT DISTINCT replacement, original FROM {self.side}
             WHERE replacement IN (SELECT {self.text} FROM {self.table} WHERE {self.selected()})

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 from urllib.parse import quote as quote_path
 
-from killswitch.actions.registries.sql import SIDE, Reading, Sql, Trouble, Way
+from killswitch.actions.registries.sql import SIDE, RevokeOptions, ScriptFault, ScriptResult, Sql
 from killswitch.remote import Job, quote
 from killswitch.threads import in_thread
 
@@ -66,7 +66,7 @@ class SqliteSql(Sql):
     def begin(self, *, write: bool) -> list[str]:
         return ["BEGIN IMMEDIATE" if write else "BEGIN"]
 
-    def replace(self, way: Way) -> list[str]:
+    def replace(self, way: RevokeOptions) -> list[str]:
         column = self.name(self.registry.column)
         fresh = self.fresh("lower(hex(randomblob(256)))", f"length({self.saved})", way.hex_only)
         value = f"CASE typeof({self.saved}) WHEN 'blob' THEN CAST({fresh} AS BLOB) ELSE {fresh} END"
@@ -105,7 +105,7 @@ class Sqlite:
         self._server = inventory.servers[registry.server] if registry.server else None
         self.label = location(registry, inventory)
 
-    async def run(self, build: Callable[[Sql], list[str]], timeout: float, lock_wait: float) -> Reading:
+    async def run(self, build: Callable[[Sql], list[str]], timeout: float, lock_wait: float) -> ScriptResult:
         """Run a script up to its first error, which rolls back an open transaction."""
         script = [*self._sql.prelude(lock_wait), *build(self._sql)]
         if self._server is None:
@@ -114,10 +114,10 @@ class Sqlite:
         outcome = await self._fleet.run(self._server, script_job(self.label, script, timeout))
         answers = [event.fields for event in outcome.events if event.name == "sqlite"]
         if outcome.error or not answers:
-            return Reading({}, Trouble.SILENT, outcome.error or "the server gave no answer")
+            return ScriptResult({}, ScriptFault.SILENT, outcome.error or "the server gave no answer")
         return _read_output(*answers[-1])
 
-    def _run_here(self, script: list[str], until: float) -> Reading:
+    def _run_here(self, script: list[str], until: float) -> ScriptResult:
         lines: list[str] = []
         try:
             os.stat(self.label)
@@ -132,7 +132,7 @@ class Sqlite:
             return _failure(lines, _NO_FILE)
         except (OSError, sqlite3.Error) as error:
             return _failure(lines, getattr(error, "strerror", None) or str(error))
-        return Reading.of(lines)
+        return ScriptResult.of(lines)
 
 
 def location(registry: "Registry", inventory: "Inventory") -> str:
@@ -152,35 +152,43 @@ def _uri(path: str) -> str:
     return f"file://{quote_path(os.fsencode(path))}?mode=rw"
 
 
-def _read_output(status: str, output: str) -> Reading:
+def _read_output(status: str, output: str) -> ScriptResult:
     lines = output.splitlines()
     if status == "0" and "ks end 1" in lines:
-        return Reading.of(lines)
+        return ScriptResult.of(lines)
     errors = [_SHELL_NOISE.sub("", line) for line in lines if not re.fullmatch(r"ks .*|\d*", line)]
     if errors and 0 < int(status) < 126:
         return _failure(lines, errors[0])
-    return Reading.of(lines, Trouble.SILENT, f"SQLite ended half-way, with status {status}")
+    return ScriptResult.of(lines, ScriptFault.SILENT, f"SQLite ended half-way, with status {status}")
 
 
-def _failure(lines: list[str], error: str) -> Reading:
+def _failure(lines: list[str], error: str) -> ScriptResult:
     """SQLite's message is all that the sqlite3 program gives, so it decides in both places."""
     for words, trouble, remedy in _KNOWN:
         if re.search(words, error):
-            return Reading.of(lines, trouble, remedy.format(error))
-    return Reading.of(lines, Trouble.REFUSED, error)
+            return ScriptResult.of(lines, trouble, remedy.format(error))
+    return ScriptResult.of(lines, ScriptFault.REFUSED, error)
 
 
 _KNOWN = (
-    (r"^database (table )?is locked", Trouble.LOCKED, "{}; end the program that holds it, and try again"),
-    (r"^interrupted", Trouble.SILENT, "it did not finish in time; raise timing.deadline"),
-    (r"^(CHECK )?constraint.* failed", Trouble.CHECK, "{}; allow the replacement, or use a command registry"),
-    (r"trigger on view|is a view", Trouble.REFUSED, "`table` is a view; name the table behind it"),
-    (r"^no such table", Trouble.REFUSED, "{}; correct `table`"),
+    (r"^database (table )?is locked", ScriptFault.LOCKED, "{}; end the program that holds it, and try again"),
+    (r"^interrupted", ScriptFault.SILENT, "it did not finish in time; raise timing.deadline"),
+    (
+        r"^(CHECK )?constraint.* failed",
+        ScriptFault.CHECK,
+        "{}; allow the replacement, or use a command registry",
+    ),
+    (r"trigger on view|is a view", ScriptFault.REFUSED, "`table` is a view; name the table behind it"),
+    (r"^no such table", ScriptFault.REFUSED, "{}; correct `table`"),
     (
         r"^no such column",
-        Trouble.REFUSED,
+        ScriptFault.REFUSED,
         "{}; correct `column`, `keep` or `where` (text is 'single-quoted')",
     ),
-    (f"^{_NO_FILE}", Trouble.REFUSED, "{}; correct `sqlite` or `server`"),
-    (r"readonly|unable to open|denied", Trouble.REFUSED, "{}; this user must write the file and its folder"),
+    (f"^{_NO_FILE}", ScriptFault.REFUSED, "{}; correct `sqlite` or `server`"),
+    (
+        r"readonly|unable to open|denied",
+        ScriptFault.REFUSED,
+        "{}; this user must write the file and its folder",
+    ),
 )

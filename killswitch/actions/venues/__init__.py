@@ -1,22 +1,41 @@
-"""Cancel the open orders on trading venues. Importing this loads nothing of ccxt."""
+"""Cancel the open orders on trading venues, through a worker process that runs ccxt.
+
+Loading ccxt holds the interpreter for about a second, and a venue's name lookup can hang a thread
+that the exit would wait for. In a process of its own, neither can hold up a signal or the result.
+"""
 
 import asyncio
 import contextlib
 import dataclasses
 import importlib.util
+import itertools
+import json
+import os
+import subprocess
+import sys
 import time
+from collections.abc import Mapping
 from typing import Any
 
-from killswitch.actions.venues.account import Account
-from killswitch.actions.venues.worker import Worker, WorkerEnded, WorkerLost
+from killswitch.actions.command import last_words
+from killswitch.actions.venues.orders import Account
 from killswitch.inventory import Inventory, MissingSecret, Secret
-from killswitch.inventory.sections.venues import Venue
+from killswitch.inventory.sections.actions import Venue
 from killswitch.model import Halt, Kind, Level, Status, Step
-from killswitch.text import printable
+from killswitch.text import printable, seconds
 
 __all__ = ["Venues", "problems"]
 
 _NO_CCXT = "ccxt is not installed; install killswitch-orchestrator[venues]"
+
+HEARTBEAT = 1.0
+SILENCE = 30.0
+"""How long a worker may say nothing. It has to cover loading ccxt on a machine under load."""
+LINE_LIMIT = 1 << 26
+
+WORKER_PROGRAM = (
+    "import asyncio; from killswitch.actions.venues.worker_process import main; asyncio.run(main())"
+)
 
 
 class Venues:
@@ -25,7 +44,7 @@ class Venues:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         self._accounts: dict[str, Account | str] = {}
-        self._worker: Worker | None = None
+        self._worker: _WorkerProcess | None = None
 
     def read_credentials(self) -> None:
         """Read every venue's keys now. One that is missing fails that venue's step, later."""
@@ -83,20 +102,20 @@ class Venues:
             return Step(Kind.VENUE, venue.name, None, Status.FAILED, detail=account)
         request = {**request, "account": dataclasses.asdict(account)}
         try:
-            with contextlib.suppress(WorkerEnded):  # Every request is safe to make twice.
+            with contextlib.suppress(_WorkerEnded):  # Every request is safe to make twice.
                 return await self._live_worker().ask(request, traders)
             return await self._live_worker().ask(request, traders)
-        except (WorkerLost, OSError) as error:
-            cause = error if isinstance(error, WorkerLost) else f"could not start: {error}"
+        except (_WorkerLost, OSError) as error:
+            cause = error if isinstance(error, _WorkerLost) else f"could not start: {error}"
             detail = account.scrub(f"assume orders are open: the process that runs ccxt {cause}")
             return Step(Kind.VENUE, venue.name, None, Status.UNKNOWN, detail=detail)
 
-    def _live_worker(self) -> Worker:
+    def _live_worker(self) -> "_WorkerProcess":
         if self._worker and self._worker.usable:
             return self._worker
         if self._worker:
             self._worker.end()
-        self._worker = Worker(self._inventory.child_environment())
+        self._worker = _WorkerProcess(self._inventory.child_environment())
         return self._worker
 
 
@@ -110,7 +129,7 @@ def _problem(account: Account | str) -> str:
     if isinstance(account, str):
         return account
     try:
-        from killswitch.actions.venues.dialects import connect
+        from killswitch.actions.venues.exchanges import connect
 
         connect(account)
     except Exception as error:
@@ -141,3 +160,107 @@ def _account(venue: Venue, inventory: Inventory) -> Account | str:
         options=venue.options,
         url=venue.url,
     )
+
+
+class _WorkerLost(Exception):
+    """The worker gave no step."""
+
+
+class _WorkerEnded(_WorkerLost):
+    """It crashed or was killed, so another may do better."""
+
+
+class _WorkerProcess:
+    """One worker process. Requests and answers are lines of JSON, so credentials stay in a pipe."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", WORKER_PROGRAM],
+            env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C is for the controller to answer.
+        )
+        self._numbers = itertools.count()
+        self._inboxes: dict[int, asyncio.Queue[dict[str, Any] | None]] = {}
+        self._outbox: asyncio.Queue[object] = asyncio.Queue()
+        self._noise = ""
+        self._loop = asyncio.get_running_loop()
+        self._talking = asyncio.create_task(self._talk())
+
+    @property
+    def usable(self) -> bool:
+        """Whether it can take a request from the running loop."""
+        listening = not self._talking.done() and self._loop is asyncio.get_running_loop()
+        return listening and self._process.poll() is None
+
+    async def ask(self, request: dict[str, Any], traders: "asyncio.Future[list[str]] | None" = None) -> Step:
+        """Send a request, pass on the traders' report when it comes, and wait for the step."""
+        number = next(self._numbers)
+        inbox = self._inboxes[number] = asyncio.Queue()
+
+        def pass_on(report: "asyncio.Future[list[str]]") -> None:
+            running = ["trading daemons"] if report.cancelled() or report.exception() else report.result()
+            self._outbox.put_nowait({"id": number, "traders": list(running)})
+
+        self._outbox.put_nowait({"id": number, **request})
+        if traders is not None:
+            traders.add_done_callback(pass_on)
+        try:
+            return await self._step(inbox)
+        finally:
+            del self._inboxes[number]
+            self._outbox.put_nowait({"id": number})  # If the caller gave up, so must the worker.
+
+    def end(self) -> None:
+        """End the process at once."""
+        self._process.kill()
+        self._process.wait()
+
+    async def close(self) -> None:
+        """End the process, and leave nothing of it behind."""
+        self.end()
+        if self._loop is asyncio.get_running_loop():
+            await self._talking
+
+    async def _step(self, inbox: "asyncio.Queue[dict[str, Any] | None]") -> Step:
+        try:
+            while message := await asyncio.wait_for(inbox.get(), SILENCE):
+                if "step" in message:
+                    return Step.from_dict(message["step"])
+        except TimeoutError:
+            await self.close()
+            raise _WorkerLost(f"said nothing for {seconds(SILENCE)}") from None
+        raise _WorkerEnded(f"ended: {last_words(self._noise)}" if self._noise else "ended")
+
+    async def _talk(self) -> None:
+        lines = asyncio.StreamReader(limit=LINE_LIMIT)
+        try:
+            with contextlib.ExitStack() as stack:
+                protocol = asyncio.StreamReaderProtocol(lines)
+                stack.callback(
+                    (await self._loop.connect_read_pipe(lambda: protocol, self._process.stdout))[0].close
+                )
+                pipe, _ = await self._loop.connect_write_pipe(asyncio.Protocol, self._process.stdin)
+                stack.callback(pipe.close)
+                stack.callback(asyncio.create_task(self._write(pipe)).cancel)
+                while line := await lines.readline():
+                    self._deliver(line)
+        finally:
+            self.end()
+            for inbox in self._inboxes.values():
+                inbox.put_nowait(None)
+
+    async def _write(self, pipe: asyncio.WriteTransport) -> None:
+        while True:
+            pipe.write(json.dumps(await self._outbox.get()).encode() + b"\n")
+
+    def _deliver(self, line: bytes) -> None:
+        try:
+            message = json.loads(line)
+            inbox = self._inboxes.get(message["id"], asyncio.Queue())
+        except (ValueError, TypeError, KeyError):
+            self._noise = line.decode(errors="replace")  # A warning, or the end of a traceback.
+        else:
+            inbox.put_nowait(message)

@@ -1,4 +1,4 @@
-"""Orders and positions, whatever the venue, and which of them a halt is about."""
+"""Accounts, orders and positions, whatever the venue, and which of them a halt is about."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,8 +7,33 @@ from enum import Enum, auto
 from typing import Any
 
 from killswitch.assets import covers, normalise
+from killswitch.text import printable
+
+_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
 
 _SEPARATOR = re.compile(r"[-/_ ]")
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    """One entry of `venues`, as plain JSON values."""
+
+    name: str
+    ccxt: str
+    keep_protective: bool
+    timeout: float
+    settle: float
+    credentials: dict[str, str] = field(repr=False)
+    sandbox: bool = False
+    symbols: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    url: str | None = None
+
+    def scrub(self, text: str) -> str:
+        """A venue's words as one short line, without credentials or signed query strings."""
+        for value in filter(None, self.credentials.values()):
+            text = text.replace(value, "***")
+        return printable(" ".join(_QUERY.sub(r"\1", text).split()), 240)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +120,7 @@ class Position:
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
+class MarketScope:
     """The markets whose orders are to go. An empty field narrows nothing."""
 
     symbols: Sequence[str] = ()

@@ -81,7 +81,7 @@ class Fence(Section):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Login(Section):
+class SshSettings(Section):
     """Defaults for every server. ~/.ssh/config applies beneath them."""
 
     port: Port | None = None
@@ -103,7 +103,7 @@ class Login(Section):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Server(Login):
+class Server(SshSettings):
     """A machine. Its name may hold a range, as in trade[01:04]."""
 
     name: Name = ""

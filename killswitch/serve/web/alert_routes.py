@@ -8,7 +8,7 @@ from aiohttp import web
 
 from killswitch.alerts import authentication, payloads
 from killswitch.inventory import MissingSecret
-from killswitch.inventory.sections.alerts import Source
+from killswitch.inventory.sections.serve import AlertSource
 from killswitch.serve.web.context import CONTEXT
 from killswitch.serve.web.replies import Rejection, read_body, reply
 
@@ -35,7 +35,7 @@ async def receive(request: web.Request) -> web.Response:
     return response
 
 
-async def _receive(request: web.Request, source: Source | None) -> web.Response:
+async def _receive(request: web.Request, source: AlertSource | None) -> web.Response:
     context = request.app[CONTEXT]
     body = await _authentic_body(request, source) if source else None
     if source is None or body is None:
@@ -50,7 +50,7 @@ async def _receive(request: web.Request, source: Source | None) -> web.Response:
     return reply(receipt.to_dict(), receipt.status)
 
 
-async def _authentic_body(request: web.Request, source: Source) -> bytes | None:
+async def _authentic_body(request: web.Request, source: AlertSource) -> bytes | None:
     if authentication.shows_secret(source, request.headers):
         return await read_body(request, payloads.LARGEST_BODY)
     if not authentication.claims_signature(source, request.headers):

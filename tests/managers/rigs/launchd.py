@@ -26,7 +26,7 @@ class Launchd(Rig):
     def __init__(self, fleet, patch, *, words="disabled enabled", gui=True, no_domain=112, **options):
         require("original-awk")
         super().__init__(fleet, **options)
-        patch.setattr("killswitch.remote.session.library", _library)
+        patch.setattr("killswitch.remote.fleet.library", _library)
         self.server.install("launchctl", Path(__file__).with_name("launchctl.sh").read_text())
         self.server.write("/run/launchd/words", f"{words}\n")
         self.server.write("/run/launchd/no-domain", f"{no_domain}\n")

@@ -24,7 +24,7 @@ def no_proc(monkeypatch):
     """The driver as it runs on a machine with no /proc."""
     real = script.library
     patched = lambda name: real(name).replace("ks_proc=/proc", "ks_proc=/no-proc")  # noqa: E731
-    monkeypatch.setattr("killswitch.remote.session.library", patched)
+    monkeypatch.setattr("killswitch.remote.fleet.library", patched)
 
 
 def halt_and_resume(fleet, server, lacking=()):

@@ -1,13 +1,13 @@
 import pytest
 
-from killswitch.gate import StopProtocol, evidence
+from killswitch.gate import StopProtocol, halts
 from tests.safety.gate.world import server_dir
 
 
 @pytest.fixture(autouse=True)
 def folder():
     yield server_dir()
-    evidence.drop()
+    halts.drop_evidence()
 
 
 @pytest.fixture

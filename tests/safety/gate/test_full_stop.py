@@ -56,7 +56,7 @@ def crash(*_):
 def test_the_next_user_finishes_it_in_the_first_ones_registry(protocol, tmp_path, monkeypatch):
     first = StopProtocol(registry_path=tmp_path / "own.json")
     with monkeypatch.context() as patch:
-        patch.setattr("killswitch.gate.hands_off.Registry.add", crash)
+        patch.setattr("killswitch.gate.hands_off.LockRegistry.add", crash)
         with pytest.raises(Crash):
             first.full_stop("scribe", "acme", "ana")
     assert outcome(protocol) == (False, True, 1)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import killswitch.gate
-from killswitch.gate import StopInterrupt, check_agents, check_trading, halts, records
+from killswitch.gate import StopInterrupt, check_agents, check_trading, halts
 from tests.safety.gate.world import python, record
 
 
@@ -94,7 +94,7 @@ def test_other_files_are_no_halt(folder):
 
 @pytest.mark.parametrize("replacement", [None, "ETH-USD"])
 def test_a_record_released_during_the_check_gives_way_to_its_replacement(monkeypatch, replacement):
-    old, judge = record(2), records.judge
+    old, judge = record(2), halts._judge_records
 
     def resume_first(*arguments, **options):
         if replacement:
@@ -102,17 +102,17 @@ def test_a_record_released_during_the_check_gives_way_to_its_replacement(monkeyp
         old.unlink(missing_ok=True)
         judge(*arguments, **options)
 
-    monkeypatch.setattr(records, "judge", resume_first)
+    monkeypatch.setattr(halts, "judge", resume_first)
     assert not refusal(check_trading, "BTC-USD")
     assert bool(refusal(check_trading, "ETH-USD")) == bool(replacement)
 
 
 def test_a_long_lived_bot_keeps_few_parsed_records(monkeypatch):
-    monkeypatch.setattr(records, "_CACHED", 3)
+    monkeypatch.setattr(halts, "_CACHED", 3)
     for number in range(10):
         record(1, f"A{number}")
         assert refusal(check_trading, f"A{number}")
-    assert len(records._parsed) <= 3
+    assert len(halts._parsed) <= 3
 
 
 def test_a_folder_that_cannot_be_listed_is_level_4(folder):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from killswitch.gate import StopInterrupt, StopProtocol, acks, files, sightings, stops
+from killswitch.gate import StopInterrupt, StopProtocol, files, last_seen, stops
 from tests.safety.gate.world import gate_dir, race, record, script
 
 
@@ -100,7 +100,7 @@ def test_the_ack_is_one_line_and_is_synced_before_the_call_returns(protocol, mon
 
 
 def test_the_log_gives_its_last_entries_oldest_first(protocol, monkeypatch):
-    monkeypatch.setattr(acks, "_BLOCK", 37)
+    monkeypatch.setattr(stops, "_BLOCK", 37)
     assert protocol.read_ack_log() == []
     for name in "abcde":
         protocol.acknowledge_stop("ana", name)
@@ -184,19 +184,19 @@ def test_20_processes_adding_locks_and_acks_at_once_lose_none(protocol):
 
 
 def test_sessions_that_ask_are_remembered_for_a_week(protocol, monkeypatch):
-    monkeypatch.setattr(sightings, "_CACHED", 1)
+    monkeypatch.setattr(last_seen, "_CACHED", 1)
     old = gate_dir() / "seen/20200101"
     old.mkdir(parents=True)
     (old / "a").write_text('{"session_id": "old"}')
     (old / "b").write_text("torn")
-    assert list(sightings.recent(str(gate_dir()))) == ["old"]
+    assert list(last_seen.recent(str(gate_dir()))) == ["old"]
     for name in "abab":
         protocol.pre_tool_check(name)
-    assert sorted(sightings.recent(str(gate_dir()))) == ["a", "b"]
+    assert sorted(last_seen.recent(str(gate_dir()))) == ["a", "b"]
 
 
 def test_a_check_passes_when_it_cannot_be_remembered(protocol):
     gate_dir().mkdir(parents=True)
     (gate_dir() / "seen").touch()
     protocol.pre_tool_check("scribe")
-    assert sightings.recent(str(gate_dir())) == {}
+    assert last_seen.recent(str(gate_dir())) == {}

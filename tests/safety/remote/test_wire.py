@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from killswitch.model import Halt, Level, Role
 from killswitch.remote import Event, folder, quote, records
-from killswitch.remote.events import Reader
+from killswitch.remote.events import EventReader
 from killswitch.remote.script import CORE, frame, library, to_bytes
 from killswitch.remote.targets import Target, owner
 from tests.fleet import needs
@@ -23,7 +23,7 @@ nasty = st.text(
 
 def events_of(shell, script):
     output = subprocess.run([*shell, "-s"], input=script, capture_output=True, check=False).stdout
-    return [event for nonce, event in Reader().feed(output) if nonce == NONCE]
+    return [event for nonce, event in EventReader().feed(output) if nonce == NONCE]
 
 
 @needs("busybox")
@@ -55,7 +55,7 @@ def test_a_job_that_is_cut_short_does_not_begin(shell):
 @given(st.binary(), st.lists(st.integers(1, 9), min_size=1))
 def test_noise_and_chunking_do_not_change_the_events(noise, sizes):
     stream = noise + f"\nmotd{NONCE}\tstep\t0\tdone\t.\n{NONCE}\tstep\t1\tdone\n".encode()
-    reader, found = Reader(), []
+    reader, found = EventReader(), []
     while stream:
         size = sizes[len(stream) % len(sizes)]
         found += reader.feed(stream[:size])
@@ -64,7 +64,7 @@ def test_noise_and_chunking_do_not_change_the_events(noise, sizes):
 
 
 def test_an_endless_line_is_dropped():
-    reader = Reader()
+    reader = EventReader()
     reader.feed(f"{NONCE}\tstep\t".encode() + b"x" * 5_000_000)
     assert reader.feed(b"\t.\n") == []
     assert reader.feed(f"{NONCE}\tend\t.\n".encode()) == [(NONCE, Event("end"))]

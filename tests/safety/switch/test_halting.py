@@ -150,7 +150,7 @@ def test_a_fault_in_one_servers_script_is_that_servers_alone(fleet, bots, monkey
     def library(name):
         return Path("/missing").read_text() if name == "managers/command.sh" else script.library(name)
 
-    monkeypatch.setattr("killswitch.remote.session.library", library)
+    monkeypatch.setattr("killswitch.remote.fleet.library", library)
     entries = {"legacy": {"servers": "b", "role": "trading", "command": {"stop": "true", "status": "exit 3"}}}
     result = switch_for(fleet, *bots, entries=entries).halt(2)
     assert ({one.server for one in result.failures}, bots[0].gone) == ({"b"}, True)

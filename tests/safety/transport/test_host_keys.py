@@ -3,8 +3,7 @@ import subprocess
 
 import pytest
 
-from killswitch.transport.hostkeys import KnownHosts
-from killswitch.transport.keyfiles import read_public
+from killswitch.transport.keys import KnownHosts, read_public
 
 
 def public(key):

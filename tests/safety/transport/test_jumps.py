@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from killswitch.transport import Unreachable, engines
+from killswitch.transport import Unreachable
 from tests.fleet import wait_until
 
 
@@ -137,7 +137,7 @@ async def test_a_lost_bastion_is_reconnected(client, server, boot):
 
 
 async def test_a_bastion_that_refuses_us_is_asked_once_and_later_again(client, server, boot, monkeypatch):
-    monkeypatch.setattr(engines, "_REMEMBER_FAILURE", 0.3)
+    monkeypatch.setattr("killswitch.transport.connector.REMEMBER_FAILURE", 0.3)
     bastion, connector = boot(), client.connector()
     authorized = bastion.read("/etc/ssh/authorized_keys")
     bastion.write("/etc/ssh/authorized_keys", "")

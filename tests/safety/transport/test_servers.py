@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from killswitch.transport import Unreachable, engines, handshake, openssh, turns
+from killswitch.transport import Unreachable, admission, asyncssh_client, openssh
 from tests.fleet import require
 
 
@@ -83,8 +83,8 @@ async def test_a_cut_connection_ends_the_shell(client, server):
 
 async def test_a_lasting_shell_notices_a_dead_link(client, boot, monkeypatch):
     monkeypatch.setattr(openssh, "KEEPALIVE", ("ServerAliveInterval=1", "ServerAliveCountMax=1"))
-    monkeypatch.setattr(handshake, "KEEPALIVE_INTERVAL", 0.6)
-    monkeypatch.setattr(handshake, "_options", handshake._options.__wrapped__)
+    monkeypatch.setattr(asyncssh_client, "KEEPALIVE_INTERVAL", 0.6)
+    monkeypatch.setattr(asyncssh_client, "_options", asyncssh_client._options.__wrapped__)
     server = boot()
     brief = await client.open(server)
     lasting = await client.connector(lasting=True).open(client.entry(server), 30)
@@ -116,7 +116,7 @@ async def test_a_login_dropped_by_max_startups_is_retried(client, boot):
 
 
 async def test_a_server_that_always_hangs_up_is_given_up(client, monkeypatch):
-    monkeypatch.setattr(engines, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr("killswitch.transport.connector.RETRY_PAUSES", (0, 0))
     calls = []
     listener = await asyncio.start_server(lambda _, writer: calls.append(writer.close()), "127.0.0.1", 0)
     with contextlib.closing(listener):
@@ -126,8 +126,8 @@ async def test_a_server_that_always_hangs_up_is_given_up(client, monkeypatch):
 
 
 async def test_forty_logins_to_one_sshd_stay_within_its_default_limit(client, boot, monkeypatch):
-    monkeypatch.setattr(engines, "RETRY_PAUSES", ())
-    monkeypatch.setattr(turns, "PATIENCE", 60)
+    monkeypatch.setattr("killswitch.transport.connector.RETRY_PAUSES", ())
+    monkeypatch.setattr(admission, "PATIENCE", 60)
     server, connector = boot(), client.connector(40)
 
     async def run():

@@ -6,18 +6,18 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from killswitch.transport.sshconfig import Account, Config, Unsure
+from killswitch.transport.sshconfig import LocalUser, SshConfig, Unsure
 from tests.fleet import needs
 
 pytestmark = needs("ssh")
 
-ACCOUNT = Account.current()
+ACCOUNT = LocalUser.current()
 COMPARED = {"hostname": None, "user": ACCOUNT.name, "port": "22", "proxyjump": None, "proxycommand": None}
 COMPARED |= {"hostkeyalias": None, "certificatefile": None}
 
 
 def ours(path, alias):
-    options = Config(ACCOUNT, str(path)).lookup(alias, {})
+    options = SshConfig(ACCOUNT, str(path)).lookup(alias, {})
     found = {key: options.get(key, (default,)) for key, default in COMPARED.items()}
     return {key: values for key, values in found.items() if values not in ((None,), ("none",))}
 
@@ -127,6 +127,6 @@ def test_a_relative_include_starts_in_the_ssh_folder(tmp_path):
     (tmp_path / ".ssh/config").write_text("Include more ~/other")
     (tmp_path / ".ssh/more").write_text("User ops")
     (tmp_path / "other").write_text("Port 23")
-    options = Config(Account("me", str(tmp_path)), None).lookup("a", {"port": ("24",)})
+    options = SshConfig(LocalUser("me", str(tmp_path)), None).lookup("a", {"port": ("24",)})
     assert (options["user"], options["port"]) == (("ops",), ("24",))
-    assert "user" not in Config(Account("me", str(tmp_path / "homeless")), None).lookup("a", {})
+    assert "user" not in SshConfig(LocalUser("me", str(tmp_path / "homeless")), None).lookup("a", {})

@@ -1,0 +1,313 @@
+"""The two kinds of token store, commands and a table. Success comes only from what was read back."""
+
+import asyncio
+import importlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from killswitch.actions.command import Ran, halt_variables, last_words, run_command, variable
+from killswitch.actions.registries.sql import RevokeOptions, ScriptFault, ScriptResult, Sql, kept_values
+from killswitch.actions.registries.sqlite import Sqlite
+from killswitch.inventory import MissingSecret
+from killswitch.model import Halt, Status
+from killswitch.remote import Job, quote
+from killswitch.text import count, seconds
+from killswitch.threads import in_thread
+
+if TYPE_CHECKING:
+    from killswitch.actions.registries.postgres import Postgres
+    from killswitch.inventory import Inventory, Registry, RegistryCommands, Server
+    from killswitch.remote import Fleet
+
+_KILLED = 137
+_SLACK = 2.0
+"""For the server to say that the command ran out of time."""
+
+LOCK_SHARE = 0.3
+"""Of the deadline, for each wait on a lock. There are two attempts, and the work itself."""
+_LATE = 0.5
+"""A database that has just run out of time says more about why than our own timeout would."""
+
+
+@dataclass(frozen=True, slots=True)
+class Census:
+    """The tokens that a registry covers. Commands count nothing, and give 1 for "some"."""
+
+    live: int
+    revoked: int
+
+
+@dataclass(frozen=True, slots=True)
+class TokenVerdict:
+    """A step in the making."""
+
+    status: Status
+    detail: str
+    figures: dict[str, int] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    """What the operator must see even if the step succeeds."""
+
+
+def _revoke_verdict(registry: "Registry", reading: ScriptResult, unsaved: str, obstacle: str) -> TokenVerdict:
+    """`unsaved` is why the originals were given up, and `obstacle` the lock that rows were skipped for."""
+    if reading.trouble:
+        return _stopped(reading)
+    counts, warnings = reading.counts, list(_surprises(registry, reading.counts))
+    if unsaved and counts["due"]:
+        warnings.insert(
+            0, f"the originals could not be saved ({unsaved}), so issue new tokens after the halt"
+        )
+    figures = {"live": counts["live"], "revoked": counts["revoked"]}
+    return TokenVerdict(*_outcome(registry, counts, obstacle), figures, tuple(warnings))
+
+
+def _rehearsal_verdict(
+    registry: "Registry", reading: ScriptResult, unsaved: str, obstacle: str
+) -> TokenVerdict:
+    """As `of_revoke`, but what a halt would put up with fails, while there is time to fix it."""
+    verdict = _revoke_verdict(registry, reading, "", obstacle)
+    if verdict.status not in (Status.DONE, Status.ALREADY):
+        return replace(verdict, figures={})
+    detail = f"would revoke {count(reading.counts['due'], 'token')}"
+    flaws = (f"the originals would be lost ({unsaved})",) * bool(unsaved) + verdict.warnings
+    return TokenVerdict(Status.FAILED if flaws else verdict.status, ", but ".join((detail, *flaws)))
+
+
+def _restore_verdict(reading: ScriptResult, obstacle: str) -> TokenVerdict:
+    """`obstacle` is why the rows could not all be restored at once."""
+    if reading.trouble:
+        return _stopped(reading)
+    due, stuck, unsaved, held, reissued = (
+        reading.counts.get(name, 0) for name in ("due", "stuck", "unsaved", "held", "reissued")
+    )
+    restored = max(due - stuck, 0)
+    remarks = {
+        f"restored {count(restored, 'token')}": restored,
+        f"{count(stuck, 'token')} did not go back ({obstacle or 'a trigger may undo the update'})": stuck,
+        f"no original was saved for {count(unsaved, 'token')}; issue new ones": unsaved,
+        f"{count(held, 'token')} left for another registry or inventory to restore": held,
+        f"{count(reissued, 'row')} changed or deleted since, and left alone": reissued,
+    }
+    status = Status.FAILED if stuck or unsaved else Status.DONE if restored else Status.ALREADY
+    detail = "; ".join(remark for remark, number in remarks.items() if number)
+    return TokenVerdict(status, detail or "no token was revoked", {"restored": restored})
+
+
+def _stopped(reading: ScriptResult) -> TokenVerdict:
+    if "committed" in reading.counts:
+        return TokenVerdict(Status.UNKNOWN, f"changed, but not read back: {reading.error}")
+    return TokenVerdict(
+        Status.UNKNOWN if reading.trouble is ScriptFault.SILENT else Status.FAILED, reading.error
+    )
+
+
+def _outcome(registry: "Registry", counts: dict[str, int], obstacle: str) -> tuple[Status, str]:
+    if counts["live"]:
+        cause = obstacle or "a trigger undoes the update, or something still issues tokens"
+        return Status.FAILED, f"{count(counts['live'], 'token')} still live: {cause}"
+    if counts.get("hidden"):
+        seen = f"revoked {count(counts['revoked'], 'token')}, but row-level security may hide more"
+        return Status.UNKNOWN, f"{seen}; connect as a role that bypasses it"
+    if counts["due"]:
+        return Status.DONE, f"revoked {count(counts['due'], 'token')}"
+    if counts["revoked"]:
+        return Status.ALREADY, f"{count(counts['revoked'], 'token')} already revoked"
+    if registry.keep or registry.where:
+        return Status.FAILED, f"`keep` and `where` select no token in {registry.table}; correct them"
+    return Status.FAILED, f"{registry.table} holds no token; check that this is the database in use"
+
+
+def _surprises(registry: "Registry", counts: dict[str, int]) -> Iterator[str]:
+    for number, (column, value) in enumerate(kept_values(registry)):
+        if not counts[f"kept_{number}"]:
+            yield f"`keep` spares nothing for {column} {value!r}, which no row has"
+    if undecided := counts.get("undecided"):
+        yield f"`where` is NULL for {count(undecided, 'token')}, left live"
+    if counts["shared"]:
+        yield f"a spared row holds the same value as {count(counts['shared'], 'revoked token')}"
+
+
+class CommandStore:
+    """Only `verify` is believed: 0 means revoked, and 1 to 125 that tokens are live."""
+
+    def __init__(
+        self, commands: "RegistryCommands", registry: "Registry", inventory: "Inventory", fleet: "Fleet"
+    ) -> None:
+        self._commands, self._inventory, self._fleet = commands, inventory, fleet
+        self._server = registry.server
+        self._variables = {"KILLSWITCH_REGISTRY": registry.name}
+
+    async def revoke(self, halt: Halt) -> TokenVerdict:
+        self._variables |= halt_variables(halt)
+        ran = await self._run(self._commands.revoke)
+        if ran.code is None and not ran.timed_out:
+            return TokenVerdict(Status.UNKNOWN, f"revoke {ran.explain()}")
+        revoked, said = await self._verify()
+        complaint = () if ran.ok else (f"revoke {ran.explain()}",)
+        if revoked:
+            return TokenVerdict(
+                Status.DONE, "verify confirms that the tokens are revoked", warnings=complaint
+            )
+        return TokenVerdict(
+            Status.UNKNOWN if revoked is None else Status.FAILED, "; ".join((*complaint, said))
+        )
+
+    async def restore(self) -> TokenVerdict:
+        if self._commands.restore is None:
+            return await self._restore_by_hand()
+        ran = await self._run(self._commands.restore)
+        if not ran.ok:
+            return TokenVerdict(
+                Status.UNKNOWN if ran.code is None else Status.FAILED, f"restore {ran.explain()}"
+            )
+        revoked, said = await self._verify()
+        if revoked:
+            return TokenVerdict(
+                Status.FAILED, "restore ran, but verify says that the tokens are still revoked"
+            )
+        if revoked is None:
+            return TokenVerdict(Status.UNKNOWN, f"restore ran, but {said}")
+        return TokenVerdict(Status.DONE, "verify confirms that the tokens are no longer revoked")
+
+    async def rehearse(self) -> TokenVerdict:
+        revoked, said = await self._verify()
+        if revoked is None:
+            return TokenVerdict(Status.FAILED, said)
+        if revoked:
+            doubt = "verify exits 0 before any revoke: unless the tokens are revoked, it proves nothing"
+            return TokenVerdict(Status.ALREADY, "revoke was not run", warnings=(doubt,))
+        return TokenVerdict(Status.DONE, "verify sees live tokens; revoke was not run")
+
+    async def census(self) -> Census | None:
+        revoked, _ = await self._verify()
+        return None if revoked is None else Census(live=int(not revoked), revoked=int(revoked))
+
+    async def _restore_by_hand(self) -> TokenVerdict:
+        revoked, said = await self._verify()
+        if revoked:
+            return TokenVerdict(Status.FAILED, "it has no `restore` command; restore its tokens by hand")
+        if revoked is None:
+            return TokenVerdict(Status.UNKNOWN, said)
+        return TokenVerdict(Status.ALREADY, "verify says that the tokens are not revoked")
+
+    async def _verify(self) -> tuple[bool | None, str]:
+        """Whether the tokens are revoked. From 126 up, the status is the shell's and not an answer."""
+        ran = await self._run(self._commands.verify)
+        answered = ran.code is not None and 0 <= ran.code < 126
+        return ran.ok if answered else None, f"verify {ran.explain()}"
+
+    async def _run(self, command: str) -> Ran:
+        if self._server:
+            return await self._run_on(self._inventory.servers[self._server], command)
+        return await run_command(command, self._inventory, self._inventory.timing.deadline, self._variables)
+
+    async def _run_on(self, server: "Server", command: str) -> Ran:
+        timeout = self._inventory.timing.deadline
+        exports = "".join(
+            f"export {name}={quote(variable(text))}\n" for name, text in self._variables.items()
+        )
+        body = f"{exports}ks_user_command {timeout:.3f} {quote(command)}"
+        outcome = await self._fleet.run(
+            server, Job(body, needs=("lib/user_command.sh",), timeout=timeout + _SLACK)
+        )
+        answers = [event.fields for event in outcome.events if event.name == "ran"]
+        if outcome.error or not answers:
+            return Ran(None, trouble=f"gave no result ({outcome.error or 'the script ended early'})")
+        code, output = int(answers[-1][0]), last_words(answers[-1][1])
+        if code == _KILLED:
+            return Ran(
+                None, output, f"was killed, or did not finish within {seconds(timeout)}", timed_out=True
+            )
+        return Ran(code, output)
+
+
+class TableStore:
+    """One act on one registry."""
+
+    def __init__(self, registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> None:
+        self._registry, self._inventory, self._fleet = registry, inventory, fleet
+        self._deadline = inventory.timing.deadline
+        self._until: float | None = None
+
+    async def revoke(self, halt: Halt) -> TokenVerdict:
+        return _revoke_verdict(self._registry, *await self._insist(RevokeOptions(halt.id)))
+
+    async def rehearse(self) -> TokenVerdict:
+        return _rehearsal_verdict(self._registry, *await self._insist(RevokeOptions("", commit=False)))
+
+    async def restore(self) -> TokenVerdict:
+        first = await self._run(lambda sql: sql.restore(skip_taken=False))
+        if first.trouble not in (ScriptFault.REFUSED, ScriptFault.CHECK) or not _may_repeat(first):
+            return _restore_verdict(first, "")
+        # One original that a newer row holds by now must not keep all the others revoked.
+        return _restore_verdict(await self._run(lambda sql: sql.restore(skip_taken=True)), first.error)
+
+    async def census(self) -> Census | None:
+        reading = await self._run(lambda sql: sql.census())
+        if reading.trouble or reading.counts.get("hidden"):
+            return None
+        return Census(reading.counts["live"], reading.counts["revoked"])
+
+    async def _insist(self, way: RevokeOptions) -> tuple[ScriptResult, str, str]:
+        """Revoke, giving up only what stands in the way. Also gives why saving and waiting were given up."""
+        unsaved = obstacle = ""
+        while True:
+            reading = await self._run(partial(Sql.revoke, way=way))
+            if (
+                reading.trouble is ScriptFault.LOCKED
+                and "committed" not in reading.counts
+                and not way.skip_locked
+            ):
+                way, obstacle = replace(way, skip_locked=True), reading.error
+            elif not _may_repeat(reading):
+                break
+            elif reading.trouble is ScriptFault.CHECK and not way.hex_only:
+                way = replace(way, hex_only=True)
+            elif reading.trouble in (ScriptFault.REFUSED, ScriptFault.CHECK) and way.save:
+                way, unsaved = replace(way, save=False), reading.error
+            else:
+                break
+        return reading, unsaved, obstacle
+
+    async def _run(self, build: Callable[[Sql], list[str]]) -> ScriptResult:
+        try:
+            database = await self._database()
+        except MissingSecret as error:
+            return ScriptResult({}, ScriptFault.REFUSED, str(error))
+        except ImportError:
+            return ScriptResult(
+                {}, ScriptFault.REFUSED, "psycopg is missing; install killswitch-orchestrator[postgres]"
+            )
+        left, limit = self._time_left()
+        try:
+            async with asyncio.timeout(limit):
+                reading = await database.run(build, left, min(left, self._deadline * LOCK_SHARE))
+        except TimeoutError:
+            reading = ScriptResult({}, ScriptFault.SILENT, f"no answer in {seconds(self._deadline)}")
+        except ValueError as error:
+            reading = ScriptResult({}, ScriptFault.REFUSED, str(error))
+        return replace(reading, error=f"{database.label}: {reading.error}")
+
+    def _time_left(self) -> tuple[float, float | None]:
+        """The time that the next script has, and when to stop waiting for it."""
+        if self._registry.server:  # The fleet times each job, from when the server's turn comes.
+            return self._deadline, None
+        self._until = self._until or time.monotonic() + self._deadline
+        left = max(self._until - time.monotonic(), 0.001)
+        return left, left + _LATE
+
+    async def _database(self) -> "Sqlite | Postgres":
+        if not self._registry.postgres:
+            return Sqlite(self._registry, self._inventory, self._fleet)
+        dsn = self._registry.postgres.reveal()
+        module = await in_thread(partial(importlib.import_module, f"{__package__}.postgres"))
+        database: Postgres = module.Postgres(self._registry, self._inventory, dsn)
+        return database
+
+
+def _may_repeat(reading: ScriptResult) -> bool:
+    """Whether the table and the filters were sound, and nothing has been committed."""
+    return "due" in reading.counts and "committed" not in reading.counts

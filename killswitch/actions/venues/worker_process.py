@@ -1,0 +1,118 @@
+"""The worker's side: it keeps a client for each account, and answers the controller's requests."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from killswitch.actions.venues import HEARTBEAT, LINE_LIMIT
+from killswitch.actions.venues.cancel import Sweep, halt_step, rehearsal_step
+from killswitch.actions.venues.client import Exchange, VenueUnusable
+from killswitch.actions.venues.exchanges import connect
+from killswitch.actions.venues.orders import Account
+from killswitch.model import Kind, Status, Step
+
+
+class Worker:
+    """The clients, kept from one request to the next with their markets and rate limits."""
+
+    def __init__(self) -> None:
+        self._clients: list[Exchange] = []
+
+    async def cancel(
+        self,
+        account: Account,
+        peers: Sequence[Account],
+        assets: Sequence[str],
+        traders: "asyncio.Future[list[str]]",
+    ) -> Step:
+        """Cancel the orders in `assets`, or all if there are none."""
+        sweep = Sweep(self._client(account), assets, traders)
+        await sweep.run()
+        others = []
+        for peer in peers:
+            with contextlib.suppress(VenueUnusable):  # Its own step says so.
+                others.append(self._client(peer))
+        return await halt_step(sweep, others)
+
+    async def rehearse(self, account: Account) -> Step:
+        """Load fresh markets and list what a trading halt would cancel."""
+        nobody: asyncio.Future[list[str]] = asyncio.Future()
+        nobody.set_result([])
+        sweep = Sweep(self._client(account), (), nobody)
+        async with asyncio.timeout(account.timeout):
+            look = await sweep.survey(act=False)
+        return await rehearsal_step(sweep, look)
+
+    async def warm(self, account: Account) -> Step:
+        """Load fresh markets."""
+        async with asyncio.timeout(account.timeout):
+            await self._client(account).load_markets(since=time.monotonic())
+        return Step(Kind.VENUE, account.name, None, Status.DONE)
+
+    async def answer(self, request: dict[str, Any], traders: "asyncio.Future[list[str]]") -> Step:
+        """Carry out one request. Trouble becomes the step."""
+        account = Account(**request["account"])
+        try:
+            if request["do"] == "cancel":
+                peers = [Account(**peer) for peer in request["peers"]]
+                return await self.cancel(account, peers, request["assets"], traders)
+            return await (self.warm if request["do"] == "warm" else self.rehearse)(account)
+        except VenueUnusable as error:
+            status, detail = Status.FAILED, str(error)
+        except TimeoutError:
+            status, detail = Status.UNKNOWN, "no answer"
+        except Exception as error:
+            status, detail = Status.UNKNOWN, f"{type(error).__name__}: {error}"
+        return Step(Kind.VENUE, account.name, None, status, detail=account.scrub(detail))
+
+    async def serve(self, requests: asyncio.StreamReader, send: Callable[[object], None]) -> None:
+        """Answer requests side by side, until the controller hangs up."""
+        traders: dict[int, asyncio.Future[list[str]]] = {}
+        tasks: dict[int, asyncio.Task[None]] = {}
+
+        async def handle(request: dict[str, Any]) -> None:
+            number = request["id"]
+            answer = asyncio.create_task(self.answer(request, traders[number]))
+            try:
+                while not (await asyncio.wait([answer], timeout=HEARTBEAT))[0]:
+                    send({"id": number})
+                send({"id": number, "step": answer.result().to_dict()})
+            finally:
+                answer.cancel()
+                del traders[number], tasks[number]
+
+        while line := await requests.readline():
+            message = json.loads(line)
+            number = message["id"]
+            if "do" in message:
+                traders[number] = asyncio.Future()
+                tasks[number] = asyncio.create_task(handle(message))
+            elif number in tasks and "traders" in message:
+                traders[number].set_result(message["traders"])
+            elif number in tasks:
+                tasks[number].cancel()
+
+    async def close(self) -> None:
+        """Drop every connection."""
+        await asyncio.gather(*(client.close() for client in self._clients))
+
+    def _client(self, account: Account) -> Exchange:
+        found = next((client for client in self._clients if client.account == account), None)
+        if found is None:
+            self._clients.append(found := connect(account))
+        return found
+
+
+async def main(leave: Callable[[int], object] = os._exit) -> None:
+    """The worker process. It leaves without joining threads, since a name lookup may hang in one."""
+    requests = asyncio.StreamReader(limit=LINE_LIMIT)
+    await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(requests), sys.stdin
+    )
+    await Worker().serve(requests, lambda message: print(json.dumps(message), flush=True))
+    leave(0)

@@ -1,0 +1,399 @@
+"""Logins through asyncssh. Importing this takes a quarter of a second: see `LazyAsyncSsh`."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import asyncssh
+from asyncssh import encryption, kex, mac, public_key
+
+from killswitch.threads import in_thread
+from killswitch.transport import errors
+from killswitch.transport.admission import LoginTurn
+from killswitch.transport.keys import AUTHORITY, REVOKED, KeyFile, KnownHosts, key_type
+from killswitch.transport.openssh import KEEPALIVE_INTERVAL, KEEPALIVES_MISSED
+from killswitch.transport.routes import SshTarget
+from killswitch.transport.shell import Stream, Unreachable
+from killswitch.transport.sshconfig import algorithms
+from killswitch.transport.tasks import TaskScope, close_when_done, shared
+
+AGENT_PATIENCE = 2.0
+
+_QUICKEST = ("curve25519-sha256", "aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr")
+_HOST_KEYS = (
+    *("ssh-ed25519", "ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "ecdsa-sha2-nistp521"),
+    *("rsa-sha2-512", "rsa-sha2-256"),
+)
+
+
+class _SshAgent:
+    """Each request has its own connection: on a shared one, an abandoned login's answer goes to the next."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._requests = asyncio.Semaphore(4)
+
+    async def keys(self) -> list[asyncssh.SSHKeyPair]:
+        try:
+            async with asyncio.timeout(AGENT_PATIENCE):
+                with contextlib.closing(asyncssh.SSHAgentClient(self._path)) as client:
+                    pairs = await client.get_keys()
+        except (ValueError, OSError):  # Gone or hung, as a forwarded agent often is. Files may still do.
+            return []
+        signer = cast(asyncssh.SSHAgentClient, self)
+        return [asyncssh.SSHAgentKeyPair(signer, pair.algorithm, pair.public_data, b"") for pair in pairs]
+
+    async def sign(self, key: bytes, data: bytes, flags: int = 0) -> bytes:
+        async with self._requests:
+            with contextlib.closing(asyncssh.SSHAgentClient(self._path)) as client:
+                return await client.sign(key, data, flags)
+
+
+@dataclass(frozen=True)
+class _Identity:
+    file: KeyFile
+    pair: asyncssh.SSHKeyPair | None
+    certificates: Sequence[asyncssh.SSHCertificate]
+
+    @classmethod
+    def read(cls, path: str, certificates: Sequence[str]) -> "_Identity":
+        file, pair, found = KeyFile.read(path), None, []
+        if not key_type(file.public).startswith("sk-"):  # Waiting for a touch would block every server.
+            with contextlib.suppress(ValueError):
+                key = asyncssh.import_private_key(file.data, unsafe_skip_rsa_key_validation=True)
+                pair = asyncssh.load_keypairs([key])[0]
+        for certificate in (*certificates, path.removesuffix(".pub") + "-cert.pub"):
+            with contextlib.suppress(OSError, ValueError):
+                found.append(asyncssh.read_certificate(certificate))
+        return cls(file, pair, found)
+
+    def certified(self, pair: asyncssh.SSHKeyPair) -> list[asyncssh.SSHKeyPair]:
+        """The key with each of its certificates, and then alone."""
+        pairs = []
+        for certificate in self.certificates:
+            if certificate.key.public_data == pair.public_data:
+                pairs.append(copy.copy(pair))
+                pairs[-1].set_certificate(certificate)
+        return [*pairs, pair]
+
+
+class _Keyring:
+    """One login's keys: the named ones, then the agent's, then the default files."""
+
+    def __init__(self, target: SshTarget) -> None:
+        self._target = target
+        self._pairs: list[asyncssh.SSHKeyPair] = []
+        self._offered: set[bytes] = set()
+        self._sources = [self._named, self._in_agent, self._defaults]
+        self.ssh_has_more = False
+
+    async def next(self) -> asyncssh.SSHKeyPair | None:
+        while self._pairs or self._sources:
+            if not self._pairs:
+                self._pairs = [pair async for pair in self._sources.pop(0)()]
+            elif (pair := self._pairs.pop(0)).public_data not in self._offered:
+                self._offered.add(pair.public_data)
+                return copy.copy(pair)  # A login writes its choice of RSA signature into the pair.
+        return None
+
+    def _named(self) -> AsyncIterator[asyncssh.SSHKeyPair]:
+        return self._from_files(self._target.named_keys)
+
+    def _defaults(self) -> AsyncIterator[asyncssh.SSHKeyPair]:
+        return self._from_files(self._target.paths("identityfile"))
+
+    async def _in_agent(self) -> AsyncIterator[asyncssh.SSHKeyPair]:
+        if not self._target.enabled("identitiesonly"):
+            for pair in await self._agent_keys():
+                yield pair
+
+    async def _from_files(self, paths: Sequence[str]) -> AsyncIterator[asyncssh.SSHKeyPair]:
+        certificates = self._target.paths("certificatefile")
+        identities = await self._target.files.get(
+            ("keys", paths, certificates),
+            lambda: in_thread(lambda: [_Identity.read(path, certificates) for path in paths]),
+        )
+        for identity in identities:
+            pair = identity.pair or await self._held_by_agent(identity.file)
+            for offer in identity.certified(pair) if pair else ():
+                yield offer
+
+    async def _held_by_agent(self, file: KeyFile) -> asyncssh.SSHKeyPair | None:
+        for pair in await self._agent_keys() if file.public else ():
+            if pair.public_data == file.public:
+                return pair
+        locked = file.encrypted and not self._target.enabled("usekeychain")
+        self.ssh_has_more |= bool(file.data) and not locked
+        return None
+
+    async def _agent_keys(self) -> list[asyncssh.SSHKeyPair]:
+        path = self._target.agent
+        return await self._target.files.get(("agent", path), _SshAgent(path).keys) if path else []
+
+
+class _OtherKeyType(Exception):
+    """The server's key is known, under a hashed name, but is not of the type that was asked for."""
+
+
+class _SshConnection(asyncssh.SSHClientConnection):
+    """Built directly, since `asyncssh.connect` reads every file again, in asyncio's shared threads."""
+
+    def __init__(self, target: SshTarget, known: KnownHosts, turn: LoginTurn, keepalive: bool) -> None:
+        loop = asyncio.get_running_loop()
+        self.login = _Authenticator(target, known)
+        self.turn = turn
+        self.logged_in: asyncio.Future[None] = loop.create_future()
+        settings = (target.get(keyword) for keyword in ("kexalgorithms", "ciphers", "macs"))
+        options = copy.copy(_options(*settings, keepalive))
+        options.host, options.port, options.username = target.host, target.port, target.user
+        options.host_key_alias = target.get("hostkeyalias").lower() or None
+        options.server_host_key_algs = self.login.host_key_algorithms()
+        options.protocol_factory = lambda: self.login
+        options.waiter = self.logged_in
+        super().__init__(loop, options, wait="auth")
+
+    def data_received(self, data: bytes, datatype: asyncssh.DataType = None) -> None:
+        self.turn.heard()
+        super().data_received(data, datatype)
+
+    def validate_server_host_key(self, key_data: bytes) -> asyncssh.SSHKey:
+        self.login.presented = key_data
+        key = super().validate_server_host_key(key_data)
+        if key.public_data in self.login.revoked:  # Even inside a good certificate.
+            self.login.presented = key.public_data
+            raise asyncssh.HostKeyNotVerifiable("revoked")
+        return key
+
+    def gss_mic_auth_requested(self) -> bool:
+        """Called when the server takes Kerberos tickets, which are left to the system `ssh`."""
+        self.login.keys.ssh_has_more |= self.login.target.enabled("gssapiauthentication")
+        return False
+
+
+class _Authenticator(asyncssh.SSHClient):
+    def __init__(self, target: SshTarget, known: KnownHosts) -> None:
+        self.target = target
+        self.keys = _Keyring(target)
+        self.presented = b""
+        self.on_lost: list[Callable[[], None]] = []
+        self._known = known
+        self._authenticating = False
+        # For another port, ssh also accepts a key that is listed under the bare name.
+        self._names = list(
+            dict.fromkeys([target.key_name, target.get("hostkeyalias").lower() or target.host])
+        )
+        self._authorities = self._listed(AUTHORITY)
+        self.revoked = self._listed(REVOKED)
+        self._types = {key_type(key) for key in self._listed("")}
+
+    def host_key_algorithms(self) -> list[str]:
+        """Those that can be checked come first, or a known server could show a key that is not."""
+        types = self._types or self._known.hashed_types
+        ours = sorted(_HOST_KEYS, key=lambda name: ("ssh-rsa" if "rsa" in name else name) not in types)
+        if self._authorities:
+            ours[:0] = [f"{name}-cert-v01@openssh.com" for name in _HOST_KEYS]
+        supported = _names([*public_key.get_certificate_algs(), *public_key.get_public_key_algs()])
+        allowed = _choose(self.target.get("hostkeyalgorithms"), ours, supported)
+        return sorted(allowed, key=lambda name: ours.index(name) if name in ours else len(ours))
+
+    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+        name, *bare = self._names
+        return self._known.trusts(name, key.public_data) or any(
+            self._known.trusts(other, key.public_data) and not self._known.every_key(name) for other in bare
+        )
+
+    def validate_host_ca_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+        return key.public_data in self._authorities and key.public_data not in self.revoked
+
+    def begin_auth(self, username: str) -> None:
+        self._authenticating = True
+
+    async def public_key_auth_requested(self) -> asyncssh.SSHKeyPair | None:
+        return await self.keys.next()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        while self.on_lost:
+            self.on_lost.pop()()
+
+    async def failure(self, error: Exception) -> Exception:
+        """What the error that ended the login means."""
+        if isinstance(error, asyncssh.HostKeyNotVerifiable):
+            return self._bad_host_key()
+        cut_short = "Too many authentication failures" in str(error)
+        if cut_short or isinstance(error, asyncssh.PermissionDenied):
+            denial = await errors.denied(self.target)
+            # ssh offers the agent's keys before the files in ssh_config, so it may get further.
+            other_order = cut_short and "identityfile" in self.target.options
+            more = other_order or self.keys.ssh_has_more or self.target.paths("controlpath")
+            return errors.NeedsSsh(denial) if more else denial
+        if isinstance(error, asyncssh.ConnectionLost | OSError) and not self._authenticating:
+            return errors.Dropped(self.target)
+        return errors.NeedsSsh(f"the login to {self.target.place} failed: {error}; try `ssh` by hand")
+
+    def _bad_host_key(self) -> Exception:
+        if self.presented in self.revoked:
+            return errors.revoked_key(self.target)
+        if "-cert-" in key_type(self.presented):  # ssh may know the key inside it.
+            return errors.NeedsSsh(f"the host certificate of {self.target.place} is not valid; renew it")
+        types = {key_type(key) for name in self._names for key in self._known.every_key(name)}
+        if not types:
+            return errors.unknown_key(self.target)
+        if types != self._types and key_type(self.presented) not in types:
+            return _OtherKeyType()
+        return errors.changed_key(self.target)
+
+    def _listed(self, marker: str) -> list[bytes]:
+        return [key for name in self._names for key in self._known.keys(name, marker)]
+
+
+@functools.lru_cache(maxsize=64)
+def _options(exchanges: str, ciphers: str, macs: str, keepalive: bool) -> asyncssh.SSHClientConnectionOptions:
+    def offer(setting: str, default: Sequence[bytes], supported: Sequence[bytes]) -> list[str]:
+        ours = sorted(_names(default), key=lambda name: name not in _QUICKEST)
+        return _choose(setting, ours, _names(supported))
+
+    return asyncssh.SSHClientConnectionOptions(
+        config=None,
+        known_hosts=([], [], []),  # Nothing is trusted but what `_Login` accepts.
+        x509_trusted_certs=None,
+        x509_trusted_cert_paths=[],
+        client_keys=None,
+        gss_host=None,
+        preferred_auth=["publickey", "gssapi-with-mic"],
+        kex_algs=offer(exchanges, kex.get_default_kex_algs(), kex.get_kex_algs()),
+        encryption_algs=offer(
+            ciphers, encryption.get_default_encryption_algs(), encryption.get_encryption_algs()
+        ),
+        mac_algs=offer(macs, mac.get_default_mac_algs(), mac.get_mac_algs()),
+        compression_algs=None,
+        login_timeout=0,
+        keepalive_interval=KEEPALIVE_INTERVAL if keepalive else 0,
+        keepalive_count_max=KEEPALIVES_MISSED,
+        utf8_decode_errors="replace",
+    )
+
+
+def _choose(setting: str, ours: Sequence[str], supported: Sequence[str]) -> list[str]:
+    if chosen := algorithms(setting, ours, supported):
+        return chosen
+    raise errors.NeedsSsh(f"asyncssh has none of {setting}; install OpenSSH's client")
+
+
+def _names(names: Sequence[bytes]) -> list[str]:
+    return [name.decode() for name in names if not name.startswith(b"gss-")]
+
+
+class AsyncSshStream(Stream):
+    """A connection: to a server, with one shell on it, or to a bastion, with none."""
+
+    def __init__(self, connection: _SshConnection) -> None:
+        super().__init__()
+        self.connection = connection
+        self.channel: asyncssh.SSHClientChannel[bytes] | None = None
+        self.on_close += [connection.abort, connection.logged_in.cancel]
+        connection.login.on_lost.append(lambda: self.finish("connection lost"))
+
+    def finish(self, why: str) -> None:
+        self.end(why)
+        self.close()
+
+    def write(self, data: bytes) -> None:
+        if self.channel and self.alive:
+            with contextlib.suppress(OSError):  # The channel is closing; the reader will hear why.
+                self.channel.write(data)
+
+
+class _ChannelListener(asyncssh.SSHClientSession[bytes]):
+    def __init__(self, link: AsyncSshStream) -> None:
+        self._link = link
+        self._ending = "connection lost"
+
+    def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
+        (self._link.feed_errors if datatype else self._link.feed)(data)
+
+    def eof_received(self) -> bool:
+        return True
+
+    def exit_status_received(self, status: int) -> None:
+        self._ending = f"exit status {status}"
+
+    def exit_signal_received(self, signal: str, core_dumped: bool, msg: str, lang: str) -> None:
+        self._ending = f"killed by signal {signal}"
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._link.finish(self._ending)
+
+
+class AsyncSsh:
+    def __init__(self, scope: TaskScope, lasting: bool) -> None:
+        self._scope = scope
+        self._lasting = lasting
+
+    async def login(
+        self, target: SshTarget, way: socket.socket | AsyncSshStream, turn: LoginTurn
+    ) -> AsyncSshStream | None:
+        """Log in over a socket or through a bastion. None asks for another go, on a new one."""
+        files = target.user_known_hosts + target.paths("globalknownhostsfile")
+        known = await target.files.get(("hosts", files), lambda: in_thread(lambda: KnownHosts(files)))
+        connection = _SshConnection(target, known, turn, self._lasting or target.request.is_bastion)
+        link = self._scope.hold(AsyncSshStream(connection))
+        with contextlib.ExitStack() as failure:
+            failure.callback(link.close)
+            turn.expect(errors.no_answer(target))
+            await self._attach(target, connection, way)
+            try:
+                await connection.logged_in
+            except Exception as error:
+                meaning = await connection.login.failure(error)
+                if isinstance(meaning, _OtherKeyType):
+                    return None
+                raise meaning from None
+            failure.pop_all()
+        return link
+
+    async def start(self, target: SshTarget, link: AsyncSshStream, turn: LoginTurn, command: str) -> Stream:
+        turn.expect(f"no shell started on {target.place}", f"check the login scripts of {target.user}")
+        with contextlib.ExitStack() as failure:
+            failure.callback(link.close)
+            try:
+                link.channel, _ = await link.connection.create_session(
+                    lambda: _ChannelListener(link), command, encoding=None, request_pty=False
+                )
+            except (asyncssh.Error, OSError) as error:
+                link.end(str(error))
+            if not await link.greet():
+                raise errors.no_shell(target.place, target.user, link)
+            failure.pop_all()
+        return link
+
+    async def _attach(
+        self, target: SshTarget, connection: _SshConnection, way: socket.socket | AsyncSshStream
+    ) -> None:
+        if isinstance(way, socket.socket):
+            await asyncio.get_running_loop().create_connection(lambda: connection, sock=way)
+            return
+        # A forward cannot be called off, and one that nobody closes would stay on the bastion.
+        forward = self._scope.spawn(_forward(target, way, lambda: connection))
+        try:
+            await shared(forward)
+        except asyncio.CancelledError:
+            close_when_done(forward)
+            raise
+
+
+async def _forward(
+    target: SshTarget, bastion: AsyncSshStream, session: Callable[[], _SshConnection]
+) -> _SshConnection:
+    try:
+        _, connection = await bastion.connection.create_connection(
+            cast(Any, session), target.host, target.port
+        )
+    except asyncssh.ChannelOpenError:
+        failure: Unreachable = errors.not_forwarded(target) if bastion.alive else errors.Dropped(target)
+        raise failure from None
+    return cast(_SshConnection, connection)

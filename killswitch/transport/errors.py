@@ -1,0 +1,112 @@
+"""Why no shell was reached, in the same words whichever transport was tried."""
+
+import os
+import shlex
+
+from killswitch.threads import in_thread
+from killswitch.transport.keys import KeyFile
+from killswitch.transport.routes import SshTarget
+from killswitch.transport.shell import Stream, Unreachable
+
+_SUDO = (
+    (
+        ("password is required", "interactive authentication is required"),
+        "sudo wants a password; give {user} NOPASSWD in sudoers",
+    ),
+    (("must have a tty",), "sudo wants a terminal; add `Defaults:{user} !requiretty` to sudoers"),
+    (
+        ("not in the sudoers", "not allowed to", "may not run sudo"),
+        "sudo does not let {user} run sh; allow it in sudoers",
+    ),
+    (
+        ("sudo: not found", "sudo: command not found", "unknown command: sudo"),
+        "sudo is not installed; install it, or log in as root with `sudo: false`",
+    ),
+)
+
+
+class Dropped(Unreachable):
+    """Cut off before authentication, as by MaxStartups. Trying again earns no penalty."""
+
+    def __init__(self, target: SshTarget) -> None:
+        super().__init__(
+            f"{target.place} closed the connection before the login; check sshd's MaxStartups and its log"
+        )
+
+
+class NeedsSsh(Exception):
+    """asyncssh cannot reach this server, and the system `ssh` might."""
+
+
+def no_answer(target: SshTarget) -> str:
+    return f"no answer from {target.place}"
+
+
+def unknown_name(target: SshTarget) -> Unreachable:
+    return Unreachable(f"cannot resolve the name {target.host}; check the address and DNS")
+
+
+def no_connection(target: SshTarget, reason: str) -> Unreachable:
+    remedy = "check that sshd runs there" if "refused" in reason else "check the address and the network"
+    return Unreachable(f"cannot connect to {target.place}: {reason.lower()}; {remedy}")
+
+
+def not_forwarded(target: SshTarget) -> Unreachable:
+    return Unreachable(
+        f"cannot connect to {target.place}; check that sshd runs there and that the bastion allows forwarding"
+    )
+
+
+def unknown_key(target: SshTarget) -> Unreachable:
+    files = [path for path in target.user_known_hosts if path != os.devnull]
+    remedy = (
+        f"check its fingerprint and add it to {files[0]} as {target.key_name} (see ssh-keyscan)"
+        if files
+        else "ssh_config keeps no known hosts, so set `known_hosts` in the inventory"
+    )
+    return Unreachable(f"the host key of {target.place} is unknown; {remedy}")
+
+
+def changed_key(target: SshTarget) -> Unreachable:
+    remove = shlex.join(["ssh-keygen", "-R", target.key_name, "-f", *target.user_known_hosts[:1]])
+    return Unreachable(
+        f"the host key of {target.place} has changed; if that is expected, run `{remove}` and add the new one"
+    )
+
+
+def revoked_key(target: SshTarget) -> Unreachable:
+    return Unreachable(f"the host key of {target.place} is revoked; give the server a new one")
+
+
+def open_key(target: SshTarget) -> Unreachable:
+    return Unreachable(f"ssh ignores the key for {target.place} because others can read it; chmod it to 600")
+
+
+async def denied(target: SshTarget) -> Unreachable:
+    remedy = await in_thread(lambda: _key_remedy(target))
+    return Unreachable(f"{target.place} refused the login of {target.user}; {remedy}")
+
+
+def bad_config(ssh: Stream) -> Unreachable:
+    return Unreachable(
+        f"ssh cannot use its configuration ({ssh.explain()}); "
+        "correct it, or do without it by setting KILLSWITCH_SSH_CONFIG=/dev/null"
+    )
+
+
+def no_shell(place: str, user: str, stream: Stream) -> Unreachable:
+    """The login worked, and `sh` did not start."""
+    said = stream.complaints.lower()
+    for signs, cause in _SUDO:
+        if "sudo" in said and any(sign in said for sign in signs):
+            return Unreachable(f"on {place}, {cause.format(user=user)}")
+    return Unreachable(f"no shell started on {place} ({stream.explain()}); check that {user} can run `sh`")
+
+
+def _key_remedy(target: SshTarget) -> str:
+    for key in map(KeyFile.read, target.named_keys or target.paths("identityfile")):
+        if key.encrypted:
+            return f"{key.path} is encrypted and killswitch never prompts, so load it with ssh-add"
+        if key.error and key.path == target.request.identity_file:
+            return f"cannot read {key.path}: {key.error.lower()}"
+    return "check `user` and `identity_file`, or load the key with ssh-add"

@@ -1,0 +1,76 @@
+"""Sweeps in this process, against the stand-ins, through the real ccxt client."""
+
+import asyncio
+
+import pytest
+
+from killswitch.actions.venues import cancel, client
+from killswitch.actions.venues.client import Exchange
+from killswitch.actions.venues.exchanges import Alpaca as AlpacaDialect
+from killswitch.actions.venues.exchanges import Binance as BinanceDialect
+from killswitch.actions.venues.exchanges import Kraken as KrakenDialect
+from killswitch.actions.venues.orders import Account
+from killswitch.actions.venues.worker_process import Worker
+from tests.exchanges import KEY, SECRET, Alpaca, Binance, Kraken
+
+
+def _open(kind):
+    with kind() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture(params=[Alpaca, Kraken, Binance], ids=lambda kind: kind.ccxt)
+def venue(request):
+    yield from _open(request.param)
+
+
+@pytest.fixture
+def alpaca():
+    yield from _open(Alpaca)
+
+
+@pytest.fixture
+def kraken():
+    yield from _open(Kraken)
+
+
+@pytest.fixture
+def binance():
+    yield from _open(Binance)
+
+
+class Harness:
+    def __init__(self):
+        self.desk = Worker()
+
+    def account(self, stand_in, **keys):
+        usual = {"name": "main", "ccxt": stand_in.ccxt, "keep_protective": False, "timeout": 30, "settle": 0}
+        credentials = {"apiKey": KEY, "secret": SECRET}
+        return Account(**{**usual, "credentials": credentials, "url": stand_in.url, **keys})
+
+    def nobody(self):
+        reported = asyncio.get_running_loop().create_future()
+        reported.set_result([])
+        return reported
+
+    async def halt(self, stand_in, *assets, traders=None, peers=(), **keys):
+        return await self.desk.cancel(self.account(stand_in, **keys), peers, assets, traders or self.nobody())
+
+    async def until(self, condition):
+        async with asyncio.timeout(30):
+            while not condition():
+                await asyncio.sleep(0.005)
+
+
+@pytest.fixture
+async def ks(monkeypatch):
+    """Without the waits that only real venues need. test_limits puts the rate limits back."""
+    for dialect in (Exchange, AlpacaDialect, KrakenDialect, BinanceDialect):
+        monkeypatch.setattr(dialect, "burst", 1e9)
+    monkeypatch.setattr(client, "BACKOFF", 0.001)
+    monkeypatch.setattr(client, "LIMITED_PAUSE", 0.01)
+    monkeypatch.setattr(cancel, "LEAST_PAUSE", 0.005)
+    monkeypatch.setattr(client.ccxt.Exchange, "ssl_context", False)  # No certificates to load for HTTP.
+    harness = Harness()
+    yield harness
+    await harness.desk.close()
