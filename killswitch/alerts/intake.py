@@ -17,7 +17,7 @@ from killswitch.alerts.remarks import Remarks
 from killswitch.alerts.rules import Order, Ruling, judge
 from killswitch.inventory.sections.serve import AlertSource
 from killswitch.model import Halt, HaltResult, Level
-from killswitch.report.folding import names
+from killswitch.report.lines import names
 from killswitch.report.result import verdict
 from killswitch.text import count, printable
 from killswitch.threads import in_thread

@@ -8,8 +8,7 @@ from killswitch.cli._invocation import Invocation
 from killswitch.cli._relay import carry_out
 from killswitch.cli._signals import outlive_the_terminal
 from killswitch.model import Level
-from killswitch.report.commands import halt_words
-from killswitch.report.lines import Line
+from killswitch.report.lines import Line, halt_words
 from killswitch.text import printable
 
 if TYPE_CHECKING:
@@ -71,10 +70,10 @@ def _credentials(
 
 
 def _stakes(switch: "KillSwitch", level: Level, only: Sequence[str]) -> Iterator[Line]:
-    from killswitch.report.stakes import stakes
+    from killswitch.report.result import preview_lines
 
     roles = {name: daemon.role for name, daemon in switch.inventory.daemons.items()}
-    yield from stakes(level, switch.plan(level, only=only), roles)
+    yield from preview_lines(level, switch.plan(level, only=only), roles)
 
 
 def _what_was_missing(

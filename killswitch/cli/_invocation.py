@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from killswitch.cli._screen import STDERR, STDOUT, Outbox, Screen
 from killswitch.model import SCHEMA, UsageError
-from killswitch.report.commands import Commands, short_path
-from killswitch.report.lines import Line, Tone
+from killswitch.report.lines import CommandLine, Line, Tone, short_path
 
 if TYPE_CHECKING:
     import asyncio
@@ -45,9 +44,9 @@ class Invocation:
         return self.stderr if self.json else self.stdout
 
     @property
-    def commands(self) -> Commands:
+    def commands(self) -> CommandLine:
         """Spells out further commands on the same inventory."""
-        return Commands(self.inventory_path, self.last_good)
+        return CommandLine(self.inventory_path, self.last_good)
 
     def choose_inventory(self, path: str) -> None:
         """Take an `-i`. Guessing between two, or after an unset shell variable, could halt another fleet."""

@@ -8,9 +8,8 @@ from typing import Self
 
 from killswitch.cli._screen import Outbox, Screen
 from killswitch.model import Status, Step
-from killswitch.report.folding import names
-from killswitch.report.lines import Line, rows
-from killswitch.report.steps import failure_lines, target, total_lines
+from killswitch.report.lines import Line, names, rows
+from killswitch.report.result import failure_lines, target, total_lines
 
 _TICK = 0.1
 # With wrapping off, a row of wide characters is still one row, so that the erasing counts right.

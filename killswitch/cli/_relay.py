@@ -12,8 +12,7 @@ from killswitch.cli._signals import _let_the_report_out
 from killswitch.identity import login, new_id
 from killswitch.model import Halt, HaltResult, Level, Status, Step
 from killswitch.paths import PLACES, VARIABLE
-from killswitch.report.commands import halt_words, short_path
-from killswitch.report.lines import Line, Tone
+from killswitch.report.lines import Line, Tone, halt_words, short_path
 from killswitch.report.result import heading
 from killswitch.serve import wire
 

@@ -10,13 +10,12 @@ from killswitch.cli import _complete
 from killswitch.cli._command import reason_option, subcommand
 from killswitch.cli._invocation import Invocation, Refused
 from killswitch.model import Level, UsageError
-from killswitch.report.commands import halt_words, short_path
-from killswitch.report.lines import Line, Tone
+from killswitch.report.lines import Line, Tone, halt_words, short_path
 from killswitch.text import printable
 
 if TYPE_CHECKING:
     from killswitch.drill.result import DrillResult, Stage
-    from killswitch.drill.running import Drill
+    from killswitch.drill.run import Drill
 
 _WATCH = 3.0
 
@@ -72,7 +71,7 @@ def drill(
     Connects to everything that a halt up to LEVEL (default: all) will need, and says what would fail
     and how to fix it. It changes nothing, unless --live is given.
     """
-    from killswitch.drill.running import Drill
+    from killswitch.drill.run import Drill
     from killswitch.switch import requests
 
     level = Level.parse(word)
@@ -114,29 +113,29 @@ def _check_outputs(paths: list[str], inputs: list[str | None]) -> None:
 
 
 def _compared(asked: "Drill", ansible: str) -> "Drill":
-    from killswitch.drill.controller import strangers
+    from killswitch.drill.checks import check_hosts
     from killswitch.init.ansible import unknown_hosts
 
     hosts, unread = unknown_hosts(ansible, asked.inventory)
     warnings = [*asked.warnings, *(f"not read from {ansible}: {note}" for note in unread)]
-    return replace(asked, found=strangers(hosts, ansible), warnings=warnings)
+    return replace(asked, found=check_hosts(hosts, ansible), warnings=warnings)
 
 
 def _run(run: Invocation, asked: "Drill", yes: bool) -> "DrillResult":
-    from killswitch.drill import running
-    from killswitch.drill.lines import DOING
+    from killswitch.drill.report import DOING
+    from killswitch.drill.run import refuse, run_drill
 
     try:
         asked = _consent(run, asked, yes) if asked.live else replace(asked, pin=_pin_to_try(run, asked))
     except Refused as refusal:
         why = str(refusal)
-        return run.drive(lambda _: running.refuse(asked, why))
+        return run.drive(lambda _: refuse(asked, why))
     with run.progress() as progress:
 
         def on_stage(stage: "Stage") -> None:
             progress.doing = DOING[stage]
 
-        return run.drive(lambda interrupt: running.run(asked, interrupt, on_stage))
+        return run.drive(lambda interrupt: run_drill(asked, interrupt, on_stage))
 
 
 def _takes_pin(asked: "Drill") -> bool:
@@ -150,18 +149,18 @@ def _pin_to_try(run: Invocation, asked: "Drill") -> str | None:
 def _consent(run: Invocation, asked: "Drill", yes: bool) -> "Drill":
     """Say what will really stop, and ask for whatever was not given."""
     from killswitch import plan
-    from killswitch.drill import live, running
-    from killswitch.report.stakes import stakes
+    from killswitch.drill.run import NOT_ALLOWED, obstacle
+    from killswitch.report.result import preview_lines
 
     inventory, level = asked.inventory, asked.halt.level
     if not inventory.live_drills:
-        raise Refused(live.NOT_ALLOWED)
-    if run.interactive and (why := run.consult(lambda: running.obstacle(asked))):
+        raise Refused(NOT_ALLOWED)
+    if run.interactive and (why := run.consult(lambda: obstacle(asked))):
         raise Refused(why)
     if not yes:
         roles = {name: daemon.role for name, daemon in inventory.daemons.items()}
         if run.interactive:
-            run.prompts.show(stakes(level, plan.make(inventory, asked.halt).steps(), roles))
+            run.prompts.show(preview_lines(level, plan.make(inventory, asked.halt).steps(), roles))
         run.confirm("Really halt, and then resume?")
     pin, phrase = run.pin() if _takes_pin(asked) else None, asked.phrase
     if level is Level.ALL and phrase is None:
@@ -172,10 +171,10 @@ def _consent(run: Invocation, asked: "Drill", yes: bool) -> "Drill":
 
 
 def _write(run: Invocation, result: "DrillResult", junit_path: str | None, page_path: str | None) -> bool:
-    from killswitch.drill import junit, page
+    from killswitch.drill.report import html_page, junit_xml
 
     written = True
-    for path, render in ((junit_path, junit.render), (page_path, page.render)):
+    for path, render in ((junit_path, junit_xml), (page_path, html_page)):
         if path is None:
             continue
         try:
@@ -189,7 +188,7 @@ def _write(run: Invocation, result: "DrillResult", junit_path: str | None, page_
 
 
 def _show(run: Invocation, result: "DrillResult", words: list[str]) -> None:
-    from killswitch.drill.lines import all_warnings, drill_lines
+    from killswitch.drill.report import all_warnings, drill_lines
 
     document = {**result.to_dict(), "warnings": run.all_warnings(all_warnings(result))}
     run.report(document, [Line(), *drill_lines(result, run.commands, words)])

@@ -9,8 +9,7 @@ import click
 from killswitch.cli._command import subcommand
 from killswitch.cli._invocation import Invocation
 from killswitch.model import UsageError
-from killswitch.report.commands import short_path
-from killswitch.report.lines import Line, Tone, paragraphs
+from killswitch.report.lines import Line, Tone, paragraphs, short_path
 from killswitch.text import count
 
 if TYPE_CHECKING:

@@ -7,11 +7,9 @@ import click
 
 from killswitch.cli._command import last_good_option, subcommand
 from killswitch.cli._invocation import Invocation
-from killswitch.report.commands import short_path
-from killswitch.report.lines import Line, Tone, paragraphs
+from killswitch.report.lines import Line, Tone, names, paragraphs, short_path
 from killswitch.report.log import audit_lines, timeline_lines
-from killswitch.report.result import warning_lines
-from killswitch.report.steps import failure_lines, names, remark_lines, target
+from killswitch.report.result import failure_lines, remark_lines, target, warning_lines
 
 if TYPE_CHECKING:
     from killswitch.switch import KillSwitch

@@ -29,7 +29,7 @@ def pin(run: Invocation) -> int:
 
 def new_pin_hash(run: Invocation) -> str:
     """The hash of a PIN that is typed twice, or is in KILLSWITCH_PIN."""
-    from killswitch.switch.pin import MIN_LENGTH, hash_pin
+    from killswitch.switch.guards import MIN_LENGTH, hash_pin
 
     given = os.environ.get("KILLSWITCH_PIN")
     if given and run.interactive:

@@ -10,11 +10,9 @@ from killswitch.cli import _complete
 from killswitch.cli._command import last_good_option, only_option, reason_option, subcommand
 from killswitch.cli._invocation import Invocation, Refused
 from killswitch.model import HaltResult, Level
-from killswitch.report.commands import repeated
-from killswitch.report.lines import Line, Tone, paragraphs
-from killswitch.report.result import changes_anything, warning_lines
+from killswitch.report.lines import Line, Tone, names, paragraphs, repeated
+from killswitch.report.result import changes_anything, failure_lines, plan_lines, warning_lines
 from killswitch.report.status import halt_lines
-from killswitch.report.steps import failure_lines, names, plan_lines
 from killswitch.text import count
 
 if TYPE_CHECKING:

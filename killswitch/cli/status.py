@@ -5,10 +5,8 @@ from typing import Any
 from killswitch.cli._command import last_good_option, only_option, subcommand
 from killswitch.cli._invocation import Invocation
 from killswitch.model import FleetStatus
-from killswitch.report.commands import repeated
-from killswitch.report.lines import Line
-from killswitch.report.readiness import readiness_lines
-from killswitch.report.status import status_lines
+from killswitch.report.lines import Line, repeated
+from killswitch.report.status import readiness_lines, status_lines
 
 
 @subcommand(

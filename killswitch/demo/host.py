@@ -25,7 +25,7 @@ from killswitch.demo.sshd import ADDRESS, EmbeddedServers
 from killswitch.demo.world import DAEMONS, KEPT_HOURS, PIN, SERVERS, World
 from killswitch.serve.service import Service
 from killswitch.serve.web.tokens import hash_token, new_token
-from killswitch.switch.pin import hash_pin
+from killswitch.switch.guards import hash_pin
 from killswitch.threads import in_thread
 
 _LISTENING = "listening on "

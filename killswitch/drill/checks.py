@@ -1,24 +1,49 @@
-"""Everything that a halt will need, asked side by side. It changes nothing on any server."""
+"""Everything that a halt will need, checked side by side. It changes nothing on any server."""
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Sequence
+import os
+import re
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from killswitch import plan
-from killswitch.actions import registries
+from killswitch.actions import hooks, registries
 from killswitch.actions.venues import Venues
-from killswitch.drill import controller, servers
-from killswitch.drill.result import Timeline
-from killswitch.model import Halt, Kind, Level, Step
+from killswitch.drill.result import Timeline, check, note_start
+from killswitch.inventory import Inventory, MissingSecret, Server
+from killswitch.model import Halt, Kind, Level, Role, Status, Step
 from killswitch.plan import ServerPlan
+from killswitch.remote import Event, Outcome, jobs
+from killswitch.remote.state import StateFolder, read_folder
+from killswitch.remote.targets import Target
+from killswitch.report.lines import names
+from killswitch.serve.asking import arming
+from killswitch.switch import guards
 from killswitch.switch.context import Context, contained
+from killswitch.switch.steps import excuse
+from killswitch.text import count, printable
+from killswitch.threads import in_thread
+
+_UNARMED = {
+    "absent": "no serve runs for this user and inventory, so a halt logs in first; run `killswitch serve`",
+    "silent": "serve does not answer; restart it",
+    "different": "serve holds another version of the inventory; its output says why it has not reloaded",
+}
+LOGIN, FOLDER = "login", "state folder"
+_MASK = "***"
+_LONGEST = 200
+_SECRET_NAME = re.compile(r"(?i)key|secret|token|pass|pwd|pin\b|auth|cred|dsn|bearer|seed|mnemonic|^-[kpt]$")
+_URL = re.compile(r"([a-z][a-z0-9+.-]*://).*", re.IGNORECASE)
+_RANDOM = re.compile(r"(?=.*[0-9]|(?:.*?[a-z][A-Z]){2})[A-Za-z0-9+_=:-][A-Za-z0-9+/_=:-]{15,}")
 
 
 async def run(context: Context, halt: Halt, pin: str | None, timeline: Timeline) -> None:
     """Put a step on the timeline for each check."""
     inventory, planned = context.inventory, plan.make(context.inventory, halt)
     timeline.warnings += planned.warnings
-    for step in (*planned.faults, *controller.emptiness(inventory), *controller.notifiers(inventory)):
+    for step in (*planned.faults, *check_not_empty(inventory), *check_notifiers(inventory)):
         timeline.put(step)
 
     async def put(checking: Awaitable[Step]) -> None:
@@ -28,14 +53,14 @@ async def run(context: Context, halt: Halt, pin: str | None, timeline: Timeline)
         for server in planned.servers:
             group.create_task(_server(context, server, timeline))
         group.create_task(_actions(context, planned.actions, timeline))
-        group.create_task(put(controller.journal(context)))
-        group.create_task(put(controller.serve(inventory)))
+        group.create_task(put(check_journal(context)))
+        group.create_task(put(check_serve(inventory)))
         if halt.level >= Level.AGENTS:
-            group.create_task(put(controller.pin(inventory, pin)))
+            group.create_task(put(check_pin(inventory, pin)))
 
 
 async def _server(context: Context, server: ServerPlan, timeline: Timeline) -> None:
-    for step in await servers.rehearse(context, server):
+    for step in await check_server(context, server):
         timeline.put(step)
 
 
@@ -47,7 +72,7 @@ async def _actions(context: Context, actions: Sequence[Step], timeline: Timeline
             return await venues.rehearse(inventory.venues[step.name])
         if step.kind is Kind.REGISTRY:
             return await registries.rehearse(inventory.registries[step.name], inventory, context.fleet)
-        return controller.hook(inventory, step.name)
+        return check_hook(inventory, step.name)
 
     async def one(step: Step) -> None:
         timeline.put(await contained(step, functools.partial(rehearse, step)))
@@ -56,3 +81,198 @@ async def _actions(context: Context, actions: Sequence[Step], timeline: Timeline
         await asyncio.gather(*map(one, actions))
     finally:
         await venues.close()
+
+
+async def check_pin(inventory: Inventory, given: str | None) -> Step:
+    """A hash must be set, and a PIN that was given must fit it."""
+    if inventory.pin_hash is None:
+        remedy = "put what `killswitch pin` prints in pin_hash, or write none"
+        return check("PIN", None, f"no PIN is set, so levels 3 and 4 are refused; {remedy}")
+    if not guards.needs_pin(inventory, Level.ALL):
+        return check("PIN", None, "", "the inventory asks for none")
+    if not given:
+        return replace(check("PIN", None, "", "one is set; KILLSWITCH_PIN would try it"), unverified=True)
+    wrong = await guards.check_pin(inventory, Level.ALL, given)
+    flaw = "this PIN does not fit pin_hash; find the right one, or set another with `killswitch pin`"
+    return check("PIN", None, flaw if wrong else "", "it is right")
+
+
+async def check_journal(context: Context) -> Step:
+    """A halt goes ahead without the journal, but then this controller does not remember it."""
+    kept = await context.ask_journal(note_start, False)
+    flaw = "the journal cannot be written; make KILLSWITCH_STATE_DIR a writable folder"
+    return check("journal", None, "" if kept else flaw)
+
+
+async def check_serve(inventory: Inventory) -> Step:
+    """Not being armed fails only if something in the inventory depends on `serve`."""
+    found = await in_thread(lambda: arming(inventory))
+    trouble = _UNARMED.get(found.serve, "")
+    if found.unarmed:
+        trouble = f"serve has no connection to {names(found.unarmed, limit=6)}; its output says why"
+    uses = {
+        "alerts": inventory.alerts.sources,
+        "the page": inventory.serve.listen,
+        "leases": any(server.lease for server in inventory.servers.values()),
+    }
+    needed = ", ".join(name for name, used in uses.items() if used)
+    if trouble and needed:
+        return check("serve", None, f"{trouble} (needed for {needed})")
+    return check("serve", None, "", "" if trouble else "armed with this inventory", trouble)
+
+
+def check_hook(inventory: Inventory, name: str) -> Step:
+    """A hook may do anything, so it is not run."""
+    alone = replace(inventory, hooks={name: inventory.hooks[name]})
+    if lacks := [problem.removeprefix(f"hook {name}: ") for problem in hooks.problems(alone)]:
+        return Step(Kind.HOOK, name, None, Status.FAILED, detail=printable("; ".join(lacks)))
+    return Step(Kind.HOOK, name, None, Status.DONE, detail="only a live drill runs it", unverified=True)
+
+
+def check_notifiers(inventory: Inventory) -> Iterator[Step]:
+    """Whether each has its secrets. Nothing is sent."""
+    for name, one in inventory.notify.items():
+        try:
+            secrets = (one.slack, one.pagerduty, one.webhook, one.url, one.secret, *one.headers.values())
+            for secret in filter(None, secrets):
+                secret.reveal()
+        except MissingSecret as error:
+            yield check(f"notifier {name}", None, str(error))
+        else:
+            yield check(f"notifier {name}", None, "", "its secrets are set")
+
+
+def check_not_empty(inventory: Inventory) -> Iterator[Step]:
+    """A new inventory has its daemons in comments, and a pass would call it ready."""
+    stoppable = any(daemon.role is not Role.PROTECTED for daemon in inventory.daemons.values())
+    if not (stoppable or inventory.venues or inventory.registries or inventory.env_files or inventory.hooks):
+        flaw = "no halt would stop anything; list what runs on the servers under `daemons`, each with a role"
+        yield check("daemons", None, flaw)
+
+
+def check_hosts(hosts: Sequence[str], source: str) -> list[Step]:
+    """A failure for each host of an Ansible inventory that the kill switch does not know."""
+    flaw = f"it is in {source}, but no halt would reach it; add it under `servers`"
+    known = check("inventory", None, "", f"has every host of {source}")
+    return [check("inventory", printable(host), flaw) for host in hosts] or [known]
+
+
+@dataclass
+class _TargetReport:
+    """What the server said of one target."""
+
+    flaws: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    matches: dict[int, dict[str, Any]] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+    summary: list[str] | None = None
+    """None until the server has finished with it."""
+
+
+async def check_server(context: Context, plan: ServerPlan) -> list[Step]:
+    """Ask the server whether this plan would work."""
+    server, site = plan.server, context.site(plan.server)
+    targets = [
+        *(context.targets[daemon.name] for daemon in plan.daemons),
+        *(target for target in site.daemons if target.role is Role.PROTECTED),
+        *map(Target.of, plan.env_files),
+    ]
+    gated = [daemon.name for daemon in plan.daemons if daemon.gated and daemon.role is Role.TRADING]
+    outcome = await context.fleet.run(server, jobs.rehearsal_job(site, targets, gated))
+    reports = {key: _TargetReport() for key in ("folder", *map(str, range(len(targets))))}
+    _read_records(reports["folder"], read_folder(outcome.events, context.inventory.name))
+    for event in outcome.events:
+        if report := reports.get(event.padded(1)[0]):
+            _take(report, event, context.inventory)
+    _warn_of_overlaps(dict(zip(targets, list(reports.values())[1:], strict=True)))
+    named = [(Kind.RECORD, FOLDER), *((target.kind, target.name) for target in targets)]
+    steps = (
+        _step(Step(kind, name, server.name, Status.UNKNOWN), report, outcome.error)
+        for (kind, name), report in zip(named, reports.values(), strict=True)
+    )
+    return [excuse(step, server) for step in (_login(server, outcome), *steps)]
+
+
+def _read_records(report: _TargetReport, found: StateFolder) -> None:
+    report.flaws += found.faults
+    if found.halts:
+        report.warnings.append("it holds a halt; see `killswitch status`")
+
+
+def _with_remedy(error: str) -> str:
+    return error if ";" in error else f"{error}; check that it is up and that ssh reaches it"
+
+
+def _login(server: Server, outcome: Outcome) -> Step:
+    users = [event.padded(1)[0] for event in outcome.events if event.name == "login"]
+    if not users:
+        return Step(Kind.RECORD, LOGIN, server.name, Status.UNKNOWN, detail=_with_remedy(outcome.error))
+    back = "it is marked as retired, but it answers; remove `retired`" if server.retired else ""
+    return check(LOGIN, server.name, "", f"as {users[0]}", back)
+
+
+def _take(report: _TargetReport, event: Event, inventory: Inventory) -> None:
+    _, first, second, members, command = event.padded(5)
+    if event.name == "flaw":
+        report.flaws.append(first)
+    elif event.name == "caution":
+        report.warnings.append(first)
+    elif event.name == "file":
+        report.files.append(printable(first))
+    elif event.name == "checked":
+        report.summary = [first, second]
+    elif event.name == "match" and first.isascii() and first.isdigit():
+        shown = masked(command[:2000], (os.environ.get(name, "") for name in inventory.secret_names))
+        match = {"user": printable(second), "command": shown, "descendants": members.count("/")}
+        report.matches[int(first[:10])] = {"pid": int(first[:10]), **match}
+
+
+def _warn_of_overlaps(reports: dict[Target, _TargetReport]) -> None:
+    owners: dict[int, str] = {}
+    for target, report in reports.items():
+        for pid in report.matches:
+            if (other := owners.setdefault(pid, target.name)) != target.name:
+                report.warnings.append(f"it matches a process of {other}, and would stop that; narrow it")
+
+
+def _step(step: Step, report: _TargetReport, error: str) -> Step:
+    lists = {
+        "warnings": [printable(warning) for warning in dict.fromkeys(report.warnings)],
+        "matches": list(report.matches.values()),
+        "files": list(dict.fromkeys(report.files)),
+    }
+    step = replace(step, data={key: found for key, found in lists.items() if found})
+    if report.flaws:
+        return replace(step, status=Status.FAILED, detail=printable("; ".join(dict.fromkeys(report.flaws))))
+    if report.summary is None:
+        return replace(step, detail=_with_remedy(error or f"{step.server} did not report it"))
+    return replace(step, status=Status.DONE, detail=printable("; ".join(_summary(step, report.summary))))
+
+
+def _summary(step: Step, said: Sequence[str]) -> Iterator[str]:
+    if files := step.data.get("files"):
+        yield f"would lock {count(len(files), 'file')}"
+    yield from filter(None, said)
+
+
+def masked(command: str, secrets: Iterable[str]) -> str:
+    """Hide these secrets, addresses, long random words, and all after an option that names a secret."""
+    for secret in filter(None, secrets):
+        command = command.replace(secret, _MASK)
+    shown, hiding = [], False
+    for word in command.split():
+        name, equals, value = word.partition("=")
+        named = bool(_SECRET_NAME.search(name)) and (name.startswith("-") or bool(equals))
+        if hiding and not word.startswith("--"):
+            shown.append(_MASK)
+            continue
+        hiding = named
+        if equals and re.fullmatch(r"[\w.-]{1,40}", name) and value.strip("="):
+            shown.append(f"{name}={_MASK if named else _plain(value)}")
+        else:
+            shown.append(word if re.fullmatch(r"--[a-z][a-z-]*", word) else _plain(word))
+    return printable(" ".join(shown), _LONGEST)
+
+
+def _plain(word: str) -> str:
+    return _MASK if _RANDOM.fullmatch(word) else _URL.sub(rf"\1{_MASK}", word)

@@ -1,4 +1,4 @@
-"""What a drill found, and the clock that places each step in it."""
+"""What a drill found, the clock that places each step in it, and what the journal keeps of it."""
 
 import contextlib
 import time
@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from killswitch.model import HaltResult, Kind, Status, Step
+from killswitch.journal import Journal
+from killswitch.model import HaltResult, Kind, Level, Status, Step
 from killswitch.text import printable
+
+_SPACE, _VERSION = "drill", 1
 
 
 class Stage(StrEnum):
@@ -117,3 +120,14 @@ def by_server(steps: Iterable[Step]) -> dict[str, list[Step]]:
     for step in steps:
         placed.setdefault(step.server or "(controller)", []).append(step)
     return placed
+
+
+def note_start(journal: Journal) -> bool:
+    """Note that a drill began. False if the journal would not take it."""
+    return journal.put(_SPACE, "last_start", {"version": _VERSION, "at": time.time()})
+
+
+def note_pass(journal: Journal, drill_id: str, level: Level, live: bool) -> None:
+    """Note that a drill has just passed."""
+    passed = {"version": _VERSION, "at": time.time(), "id": drill_id, "level": int(level), "live": live}
+    journal.put(_SPACE, "last_pass", passed)

@@ -24,8 +24,9 @@ from killswitch.export.calls import (
 from killswitch.export.logins import SshCommands, logins
 from killswitch.inventory import Inventory
 from killswitch.model import Level
-from killswitch.remote import quote, records
+from killswitch.remote import quote
 from killswitch.remote.script import CORE, assign, frame, library, to_bytes
+from killswitch.remote.state import encode_record
 
 H = TypeVar("H", bound=Hashable)
 
@@ -104,7 +105,7 @@ def _level(inventory: Inventory, whole: ScriptPlan, ways: Mapping[str, SshComman
 
 def _record(inventory: Inventory, level: Level) -> str:
     assets = blank("assets_json")
-    record = records.encode(replace(blank_halt(inventory, level), assets=(assets,)))
+    record = encode_record(replace(blank_halt(inventory, level), assets=(assets,)))
     # The record fills a blank itself.
     return record.replace(f'"{assets}"', assets).replace("'", r"\u0027")
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 FILE = "audit.jsonl"
 VERSION = 1
-_LOCK_WAIT = 0.25
+LOCK_WAIT = 0.25
 _BLOCK = 1 << 18
 
 Entry = dict[str, Any]
@@ -66,7 +66,7 @@ def _locked(folder: str, flags: int) -> Iterator[int]:
     """The log, locked if that is quick. An append is whole even without the lock."""
     log = os.open(os.path.join(folder, FILE), os.O_RDWR | os.O_APPEND | flags, 0o600)
     try:
-        until = time.monotonic() + _LOCK_WAIT
+        until = time.monotonic() + LOCK_WAIT
         while _is_busy(log) and time.monotonic() < until:
             time.sleep(0.002)
         yield log

@@ -13,8 +13,7 @@ from typing import Any
 
 from killswitch.journal import audit
 from killswitch.journal.audit import Entry
-from killswitch.journal.facts import Fact, FactFile
-from killswitch.journal.places import Place, Spare, folder_name
+from killswitch.journal.storage import HomeFolder, JournalFile, Row, SpareFolder, folder_name
 from killswitch.model import Halt, Level
 from killswitch.paths import state_root
 from killswitch.text import printable
@@ -34,12 +33,12 @@ class Journal:
     def __init__(self, inventory_name: str, root: str | None = None) -> None:
         self._name = inventory_name
         folder = os.path.join(os.path.abspath(root or state_root()), folder_name(inventory_name))
-        self._home, self._spare = Place(folder), Spare(folder)
+        self._home, self._spare = HomeFolder(folder), SpareFolder(folder)
         self._files = {
-            self._home: FactFile(self._warn, last_resort=False),
-            self._spare: FactFile(self._warn, last_resort=True),
+            self._home: JournalFile(self._warn, last_resort=False),
+            self._spare: JournalFile(self._warn, last_resort=True),
         }
-        self._memory: dict[tuple[str, str], Fact] = {}
+        self._memory: dict[tuple[str, str], Row] = {}
         self._lock = threading.Lock()
         self.warnings: list[str] = []
         self.log_path = os.path.join(folder, audit.FILE)
@@ -54,14 +53,14 @@ class Journal:
     def add(self, *halts: Halt) -> bool:
         """Remember halts. False if the state folder did not take them."""
         # Signals wait for this, so it does not wait for the disk. The servers' records outlast a power cut.
-        facts = [Fact(_HALTS, json.dumps(one.id), json.dumps(one.to_dict()), time.time_ns()) for one in halts]
+        facts = [Row(_HALTS, json.dumps(one.id), json.dumps(one.to_dict()), time.time_ns()) for one in halts]
         return self._store(facts, flush=False)
 
     def release(self, ids: Iterable[str]) -> bool:
         """Make these halts inactive for good, even if they are added later."""
         keys, now = [json.dumps(halt_id) for halt_id in ids], time.time_ns()
-        marks = [Fact(_RELEASED, key, "true", now) for key in keys]
-        return self._store([*marks, *(Fact(_HALTS, key, None, now) for key in keys)])
+        marks = [Row(_RELEASED, key, "true", now) for key in keys]
+        return self._store([*marks, *(Row(_HALTS, key, None, now) for key in keys)])
 
     def active(self) -> list[Halt]:
         """The halts that are not released, in the order that they were added."""
@@ -118,7 +117,7 @@ class Journal:
         merged = heapq.merge(*logs, key=lambda entry: entry["at"], reverse=True)
         return list(itertools.islice(_once(merged), None if limit is None else max(limit, 0)))[::-1]
 
-    def _append(self, place: Place, line: bytes) -> str:
+    def _append(self, place: HomeFolder, line: bytes) -> str:
         try:
             place.visit(partial(audit.append, lines=line), create=True)
         except Exception as error:
@@ -126,7 +125,7 @@ class Journal:
         self.log_path = os.path.join(place.folder, audit.FILE)
         return ""
 
-    def _entries(self, place: Place, halt_id: str | None) -> Iterator[Entry]:
+    def _entries(self, place: HomeFolder, halt_id: str | None) -> Iterator[Entry]:
         with self._reading(place):
             yield from audit.newest_first(place.visit(str, create=False), halt_id)
 
@@ -134,9 +133,9 @@ class Journal:
         space = _notes(space)
         # Later than what it replaces, even if the clock has been set back.
         stamp = max([time.time_ns(), *(fact.stamp + 1 for fact in self._read(space=space))])
-        return self._store([Fact(space, json.dumps(key), value, stamp) for key, value in values.items()])
+        return self._store([Row(space, json.dumps(key), value, stamp) for key, value in values.items()])
 
-    def _store(self, facts: list[Fact], *, flush: bool = True) -> bool:
+    def _store(self, facts: list[Row], *, flush: bool = True) -> bool:
         strays = self._read_from(self._spare)
         with self._lock:
             facts = [*self._memory.values(), *facts]
@@ -151,7 +150,7 @@ class Journal:
                 self._spare.visit(partial(self._files[self._spare].forget, facts=strays), create=False)
         return not trouble
 
-    def _hold_in_memory(self, facts: list[Fact], needed: bool) -> None:
+    def _hold_in_memory(self, facts: list[Row], needed: bool) -> None:
         with self._lock:
             if needed:
                 self._memory = _latest([*self._memory.values(), *facts])
@@ -159,7 +158,7 @@ class Journal:
                 stored = set(facts)
                 self._memory = {key: fact for key, fact in self._memory.items() if fact not in stored}
 
-    def _write_to(self, place: Place, facts: list[Fact], flush: bool) -> str:
+    def _write_to(self, place: HomeFolder, facts: list[Row], flush: bool) -> str:
         try:
             place.visit(partial(self._files[place].write, facts=facts, flush=flush), create=True)
         except Exception as error:
@@ -174,20 +173,20 @@ class Journal:
                     values[json.loads(fact.key)] = json.loads(fact.value)
         return values
 
-    def _read(self, **equal: str) -> list[Fact]:
+    def _read(self, **equal: str) -> list[Row]:
         # In the order that facts travel, so that one on its way home is not missed.
         with self._lock:
             facts = [fact for fact in self._memory.values() if equal.items() <= fact._asdict().items()]
         facts += self._read_from(self._spare, **equal) + self._read_from(self._home, **equal)
         return list(_latest(facts).values())
 
-    def _read_from(self, place: Place, **equal: str) -> list[Fact]:
+    def _read_from(self, place: HomeFolder, **equal: str) -> list[Row]:
         with self._reading(place):
             return place.visit(lambda folder: self._files[place].read(folder, **equal), create=False)
         return []
 
     @contextlib.contextmanager
-    def _reading(self, place: Place) -> Iterator[None]:
+    def _reading(self, place: HomeFolder) -> Iterator[None]:
         try:
             yield
         except (FileNotFoundError, NotADirectoryError):
@@ -211,7 +210,7 @@ def _notes(space: str) -> str:
     return f"notes {json.dumps(space)}"
 
 
-def _latest(facts: list[Fact]) -> dict[tuple[str, str], Fact]:
+def _latest(facts: list[Row]) -> dict[tuple[str, str], Row]:
     return {(fact.space, fact.key): fact for fact in sorted(facts, key=lambda fact: fact.stamp)}
 
 

@@ -10,8 +10,7 @@ from killswitch.model import SCHEMA, HaltResult, Level
 from killswitch.notify.delivery import Request
 from killswitch.notify.marks import INCIDENT_PREFIX, SENDER, TITLE_PREFIX
 from killswitch.report.lines import plain
-from killswitch.report.result import result_lines, verdict
-from killswitch.report.steps import failure_lines
+from killswitch.report.result import failure_lines, result_lines, verdict
 from killswitch.text import printable
 
 _EVENTS_API = "https://events.pagerduty.com/v2/enqueue"

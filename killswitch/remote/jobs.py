@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 from killswitch.inventory import Timing
 from killswitch.model import Halt, Kind, Level, Role
-from killswitch.remote.folder import Fact
 from killswitch.remote.script import STANDBY, Job, assign, quote
+from killswitch.remote.state import Fact
 from killswitch.remote.targets import Target, owner
 
 _BASE = (

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from killswitch.model import Halt
-from killswitch.remote import jobs, records
+from killswitch.remote import jobs
 from killswitch.remote.events import NONCE_LENGTH
 from killswitch.remote.script import CORE, Job, assign, frame, library, quote
+from killswitch.remote.state import encode_record
 from killswitch.remote.targets import Target, owner
 
 _NEEDS = ("lib/store.sh", "lib/turns.sh", "lib/lease.sh")
@@ -53,7 +54,7 @@ class Lease:
         # Only the watcher can know the time. These marks stand in single quotes, and in no one's own text.
         stamp, at = os.urandom(16).hex(), os.urandom(16).hex()
         halt = replace(halt, id=f"{stamp}-{os.urandom(3).hex()}", started_at=at)
-        job = jobs.halt_job(self.site, halt, records.encode(halt), targets, (), ())
+        job = jobs.halt_job(self.site, halt, encode_record(halt), targets, (), ())
         body = job.body.replace(stamp, "'\"$ks_lapsed_stamp\"'").replace(at, "'\"$ks_lapsed_at\"'")
         files = "".join(map(library, dict.fromkeys((CORE, *_NEEDS, *job.needs))))
         halting = frame(body, os.urandom(NONCE_LENGTH // 2).hex())

@@ -1,12 +1,19 @@
-"""A line of a report, and how it is laid out for a narrow screen."""
+"""What every report is made of: lines for a narrow screen, folded findings, and commands to paste."""
 
-from collections.abc import Iterable
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from enum import StrEnum
 from typing import NamedTuple
 
-from killswitch.text import printable
+from killswitch.model import Level
+from killswitch.text import fold, printable
 
 _LONGEST = 100_000
+_EXAMPLES = 3
+_FIGURES = re.compile(r"[0-9]+")
+_SERVER = "\0"
 
 
 class Tone(StrEnum):
@@ -56,3 +63,120 @@ def paragraphs(*blocks: Iterable[Line]) -> list[Line]:
     for block in map(list, blocks):
         joined += [Line(), *block] if joined and block else block
     return joined
+
+
+class Finding(NamedTuple):
+    """Something to say about one target. `server` is None for the controller's own."""
+
+    label: str
+    tone: Tone
+    server: str | None
+    target: str
+    detail: str = ""
+
+
+def names(items: Iterable[str], limit: int | None = None) -> str:
+    """`ny12, ld[07-08]`. Past `limit` ranges, the rest are counted."""
+    distinct = list(dict.fromkeys(items))
+    ranges = fold(distinct)
+    if limit is None or len(ranges) <= limit:
+        return ", ".join(ranges)
+    ranges = fold(distinct[:limit])
+    return f"{', '.join(ranges)} and {len(distinct) - limit} more"
+
+
+def folded(findings: Iterable[Finding]) -> list[Line]:
+    """A heading for each set of servers whose targets fared alike, with the detail beneath it."""
+    targets: dict[Finding, list[str]] = {}
+    for finding in findings:
+        targets.setdefault(finding._replace(target=""), []).append(finding.target)
+    groups: dict[tuple[object, ...], list[Finding]] = {}
+    for finding, found in targets.items():
+        merged = finding._replace(target=names(sorted(filter(None, found))))
+        shape = _FIGURES.sub("0", _anonymous(merged))  # Pids, ports and addresses differ by server.
+        key = (merged.label, merged.target, shape, merged.server is None)
+        groups.setdefault(key, []).append(merged)
+    return [line for group in groups.values() for line in _group_lines(group)]
+
+
+def abridged(texts: Iterable[str]) -> Iterator[str]:
+    """Each text once, and of many that differ only in their figures, the first few."""
+    alike: dict[str, list[str]] = {}
+    for text in dict.fromkeys(texts):
+        alike.setdefault(_FIGURES.sub("0", text), []).append(text)
+    for group in alike.values():
+        yield from group[:_EXAMPLES]
+        if len(group) > _EXAMPLES:
+            yield _more(group)
+
+
+def _more(group: Sized) -> str:
+    return f"and {len(group) - _EXAMPLES} more like these (see --json)"
+
+
+def _anonymous(finding: Finding) -> str:
+    """The detail without its own server's name."""
+    detail = printable(finding.detail)
+    if not finding.server or finding.server not in detail:
+        return detail
+    return re.sub(rf"(?<![\w/.-]){re.escape(finding.server)}(?![\w/-])", _SERVER, detail)
+
+
+def _group_lines(group: list[Finding]) -> Iterator[Line]:
+    first = group[0]
+    servers = names(finding.server for finding in group if finding.server)
+    heading = " ".join(filter(None, (first.label, servers, first.target)))
+    yield Line(heading, first.tone)
+    shapes = {_anonymous(finding) for finding in group}
+    if len(shapes) == 1:
+        if first.detail:
+            yield Line("  " + shapes.pop().replace(_SERVER, "SERVER" if "," in servers else servers))
+        return
+    for finding in group[:_EXAMPLES]:
+        yield Line(f"  {finding.server or 'controller'}: {printable(finding.detail)}")
+    if len(group) > _EXAMPLES:
+        yield Line(f"  {_more(group)}")
+
+
+class CommandLine(NamedTuple):
+    """How the operator named the inventory, which every command that is suggested must repeat."""
+
+    inventory: str | None = None
+    last_good: bool = False
+
+    def spell(self, *words: str, flags: Iterable[str] = ()) -> str:
+        """`killswitch WORDS FLAGS`, on the same inventory."""
+        chosen = ("-i", self.inventory) if self.inventory else ()
+        fallback = ("--last-good",) if self.last_good else ()
+        split = words.index("--") if "--" in words else len(words)
+        return join(("killswitch", *chosen, *words[:split], *flags, *fallback, *words[split:]))
+
+
+def halt_words(level: Level, assets: Sequence[str] = (), only: Iterable[str] = ()) -> list[str]:
+    """The words after `killswitch` that make this halt."""
+    scope = repeated("--only", only)
+    if any(asset.startswith("-") for asset in assets):
+        return ["halt", level.word, *scope, "--", *assets]
+    return ["halt", level.word, *assets, *scope]
+
+
+def repeated(option: str, values: Iterable[str]) -> list[str]:
+    """`--only a --only b`."""
+    return [word for value in values for word in (option, value)]
+
+
+def join(words: Iterable[str]) -> str:
+    """A command line that gives a shell exactly these words."""
+    return " ".join(shlex.quote(word) if word.isprintable() else _escaped(word) for word in words)
+
+
+def _escaped(word: str) -> str:
+    """A newline or a stray byte is escaped on screen, so it needs the quotes that read escapes back."""
+    characters = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\{b:03o}" for b in os.fsencode(word))
+    return f"$'{''.join(characters)}'"
+
+
+def short_path(path: str) -> str:
+    """The path with `~` for the home folder."""
+    home = os.path.expanduser("~").rstrip("/")
+    return "~" + path[len(home) :] if home and path.startswith(home + "/") else path

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from killswitch.model import Level, Step
-from killswitch.report.folding import names
-from killswitch.report.lines import Line, Tone
-from killswitch.report.steps import failure_lines
+from killswitch.report.lines import Line, Tone, names
+from killswitch.report.result import failure_lines
 
 Entry = Mapping[str, Any]
 

@@ -1,17 +1,57 @@
 """The report of a halt or a resume. It ends with what a phone must show: the verdict and the next command."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from killswitch.model import Halt, HaltResult, Kind, Level, Status, Step
-from killswitch.report.commands import Commands, halt_words, repeated, short_path
-from killswitch.report.folding import abridged, names
-from killswitch.report.lines import Line, Tone, paragraphs
-from killswitch.report.steps import failure_lines, plan_lines, remark_lines, target, total_lines, unheld
+from killswitch.model import Halt, HaltResult, Kind, Level, Role, Status, Step
+from killswitch.report.lines import (
+    CommandLine,
+    Finding,
+    Line,
+    Tone,
+    abridged,
+    folded,
+    halt_words,
+    names,
+    paragraphs,
+    repeated,
+    short_path,
+)
 from killswitch.text import count
 
 _TALLY = re.compile(r"[0-9]+ of [0-9]+ steps? [\w ,]*(;.*)?", re.DOTALL)
-_HERE = Commands()
+_HERE = CommandLine()
+__all__ = ["failure_lines", "names", "plan_lines", "remark_lines", "target", "total_lines"]
+
+_VERIFIED = (Status.DONE, Status.ALREADY)
+
+# What to call each kind of step, in a halt and in a resume.
+_PLANS = {
+    Kind.DAEMON: ("Stop", "Start"),
+    Kind.VENUE: ("Cancel orders at", "Reopen"),
+    Kind.REGISTRY: ("Revoke tokens in", "Restore tokens in"),
+    Kind.ENV_FILE: ("Lock", "Unlock"),
+    Kind.HOOK: ("Run hook", "Undo hook"),
+    Kind.RECORD: ("Close the gates on", "Release the halt on"),
+}
+_TOTALS = {
+    Kind.DAEMON: ("Stopped", "Daemons restored:"),
+    Kind.VENUE: ("Venues cleared:", "Venues reopened:"),
+    Kind.REGISTRY: ("Registries revoked:", "Registries restored:"),
+    Kind.ENV_FILE: ("Env files locked:", "Env files unlocked:"),
+    Kind.HOOK: ("Hooks run:", "Hooks undone:"),
+    Kind.RECORD: ("Servers with gates closed:", "Servers released:"),
+}
+_ROLES = (
+    (Level.TRADING, Role.TRADING, "stop trading"),
+    (Level.AGENTS, Role.AGENT, "stop agents"),
+    (Level.ALL, Role.SERVICE, "stop services"),
+)
+_KINDS = {
+    Kind.VENUE: "cancel orders",
+    Kind.REGISTRY: "revoke tokens",
+    Kind.HOOK: "run hooks",
+}
 
 
 def subject(level: Level, assets: Iterable[str] = (), only: Iterable[str] = ()) -> str:
@@ -31,7 +71,7 @@ def warning_lines(warnings: Iterable[str]) -> list[Line]:
     return [Line(f"Warning: {warning}", Tone.WARN) for warning in abridged(warnings)]
 
 
-def result_lines(result: HaltResult, commands: Commands = _HERE, retry: Sequence[str] = ()) -> list[Line]:
+def result_lines(result: HaltResult, commands: CommandLine = _HERE, retry: Sequence[str] = ()) -> list[Line]:
     """The whole report. `retry` is the command's own words, where the result does not hold them all."""
     halting = result.action != "resume"
     words = retry or _words(result)
@@ -91,7 +131,7 @@ def _error(result: HaltResult) -> list[Line]:
     return [Line(result.error, Tone.BAD)]
 
 
-def _advice(result: HaltResult, commands: Commands, words: Sequence[str]) -> list[Line]:
+def _advice(result: HaltResult, commands: CommandLine, words: Sequence[str]) -> list[Line]:
     if result.dry_run:
         return _next("To do it", commands, words if result.success or result.steps else ())
     if result.success:
@@ -110,7 +150,7 @@ def _worth_retrying(step: Step, result: HaltResult) -> bool:
     return not (step.server is None and step.detail and step.detail in (result.error or ""))
 
 
-def _next(label: str, commands: Commands, words: Sequence[str], *flags: str) -> list[Line]:
+def _next(label: str, commands: CommandLine, words: Sequence[str], *flags: str) -> list[Line]:
     return [Line(f"{label}: {commands.spell(*words, flags=flags)}", Tone.STRONG, True)] if words else []
 
 
@@ -125,3 +165,117 @@ def _undo(result: HaltResult) -> list[str]:
     revoked = any(step.kind is Kind.REGISTRY for step in result.steps)
     tokens = ["--restore-tokens"] if revoked else []
     return ["resume", *repeated("--asset", result.assets), *repeated("--only", result.only), *tokens]
+
+
+def target(step: Step) -> str:
+    """What the step acts on, with its kind where the name alone would not say."""
+    if step.kind is Kind.RECORD:
+        return "record" if step.server else step.name
+    return step.name if step.kind in (Kind.DAEMON, Kind.ENV_FILE) else f"{step.kind} {step.name}"
+
+
+def in_order(steps: Iterable[Step]) -> list[Step]:
+    """Known failures before unknowns, then by server, however the results arrived."""
+    return sorted(steps, key=lambda step: (step.status is not Status.FAILED, step.server or ""))
+
+
+def failure_lines(steps: Iterable[Step], *, halting: bool = True) -> list[Line]:
+    """The failed and unknown steps, folded."""
+    failures = in_order(step for step in steps if not step.ok)
+    blind = {(s.server, s.detail) for s in failures if s.kind is Kind.DAEMON and s.status is Status.UNKNOWN}
+
+    def finding(step: Step) -> Finding:
+        lost = step.status is Status.UNKNOWN and (step.server, step.detail) in blind
+        advice = "assume running" if lost and halting and "assume running" not in step.detail else ""
+        detail = "; ".join(filter(None, (step.detail, advice)))
+        name = "" if step.kind is Kind.RECORD and step.status is Status.UNKNOWN else target(step)
+        return Finding(step.status.upper(), Tone.BAD, step.server, name, detail)
+
+    return folded(map(finding, failures))
+
+
+def remark_lines(steps: Iterable[Step]) -> list[Line]:
+    """The steps that do not fail the run, but are not a plain success either."""
+    remarks = [(_remark(step), step) for step in in_order(steps) if step.ok]
+    return folded(
+        Finding(label, Tone.WARN if label != "NOTE" else Tone.PLAIN, step.server, target(step), step.detail)
+        for wanted in ("EXCUSED", "UNVERIFIED", "SPARED", "NOTE")
+        for label, step in remarks
+        if label == wanted
+    )
+
+
+def _remark(step: Step) -> str:
+    if step.excused:
+        return "EXCUSED"
+    if step.unverified:
+        return "UNVERIFIED"
+    if step.spared:
+        return "SPARED"
+    return "NOTE" if step.detail and step.status in _VERIFIED else ""
+
+
+def plan_lines(steps: Iterable[Step], *, halting: bool = True) -> list[Line]:
+    """The planned steps, folded: `Stop btc-bot, maker on trade[01-04]`."""
+    planned = [step for step in steps if step.status is Status.PLANNED]
+    return [
+        line
+        for kind, verbs in _PLANS.items()
+        for line in _plan_of_kind(verbs[not halting], [step for step in planned if step.kind is kind])
+    ]
+
+
+def _plan_of_kind(verb: str, steps: Sequence[Step]) -> Iterator[Line]:
+    targets: dict[tuple[str | None, str], list[str]] = {}
+    for step in steps:
+        targets.setdefault((step.server, step.detail), []).append(step.name)
+    servers: dict[tuple[str, str, bool], list[str]] = {}
+    for (server, detail), found in targets.items():
+        servers.setdefault((names(sorted(found)), detail, server is None), []).append(server or "")
+    for (what, detail, here), where in servers.items():
+        if steps[0].kind is Kind.RECORD:
+            yield Line(f"{verb} {'the controller' if here else names(where)}")
+        else:
+            yield Line(f"{verb} {what}" if here else f"{verb} {what} on {names(where)}")
+        if detail:
+            yield Line(f"  {detail}")
+
+
+def total_lines(steps: Sequence[Step], *, halting: bool = True) -> list[Line]:
+    """`Stopped 113 of 118, 2 can restart`, and the like for each other kind of step."""
+    lines: list[Line] = []
+    for kind, verbs in _TOTALS.items():
+        due = [step for step in steps if step.kind is kind and not step.spared]
+        if kind is Kind.RECORD:  # Worth a line only if nothing else was due.
+            due = [step for step in due if step.server and not lines]
+        if due:
+            verified = [step for step in due if step.status in _VERIFIED]
+            asides = _asides(verified) if halting and kind is Kind.DAEMON else []
+            lines.append(Line(", ".join([f"{verbs[not halting]} {len(verified)} of {len(due)}", *asides])))
+    return lines
+
+
+def unheld(steps: Iterable[Step]) -> list[Step]:
+    """The daemons that are down, with nothing to keep them so."""
+    down = (step for step in steps if step.kind is Kind.DAEMON and step.status in _VERIFIED)
+    return [step for step in down if not step.held and not step.spared]
+
+
+def _asides(stopped: list[Step]) -> list[str]:
+    already = sum(step.status is Status.ALREADY for step in stopped)
+    figures = ((len(unheld(stopped)), "can restart"), (already, "already down"))
+    return [f"{number} {words}" for number, words in figures if number]
+
+
+def preview_lines(level: Level, plan: Sequence[Step], roles: Mapping[str, Role]) -> list[Line]:
+    """A few lines, however large the fleet. A role with no daemon is named too, since its gates close."""
+    servers = count(len({step.server for step in plan if step.server}), "server")
+    daemons = [step.name for step in plan if step.kind is Kind.DAEMON]
+    acts = [(act, [n for n in daemons if roles.get(n) is role]) for due, role, act in _ROLES if level >= due]
+    for kind, act in _KINDS.items():
+        if targets := [step.name for step in plan if step.kind is kind]:
+            acts.append((act, targets))
+    lines = [Line(f"  {act}: {names(found, limit=6) or 'gates only'}") for act, found in acts]
+    if files := sum(step.kind is Kind.ENV_FILE for step in plan):
+        lines.append(Line(f"  lock env files: {files}"))
+    return [Line(f"This {level.title} on {servers} will", Tone.STRONG), *lines]

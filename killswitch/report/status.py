@@ -1,20 +1,35 @@
-"""The report of `status`: what is wrong, what runs, which halts are in force, and the verdict."""
+"""The report of `status`: what is wrong, what runs, which halts are in force, and how ready the next is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from killswitch.model import DaemonStatus, FleetStatus, Halt, Level, State
-from killswitch.report.commands import Commands, halt_words, repeated
-from killswitch.report.folding import Finding, folded, names
-from killswitch.report.lines import Line, Tone, paragraphs
-from killswitch.report.result import subject, warning_lines
-from killswitch.report.steps import failure_lines, in_order, remark_lines, target
+from killswitch.report.lines import (
+    CommandLine,
+    Finding,
+    Line,
+    Tone,
+    folded,
+    halt_words,
+    names,
+    paragraphs,
+    repeated,
+)
+from killswitch.report.result import failure_lines, in_order, remark_lines, subject, target, warning_lines
+from killswitch.text import count
 
-_HERE = Commands()
+_HERE = CommandLine()
 _STATES = ("Unknown:", "Excused:", "Running:", "Spared:", "Stopped:", "Halted, can restart:", "Halted:")
 _NEWEST = 10
+_UNARMED = {
+    "absent": Line("Not armed: no `serve` runs here"),
+    "silent": Line("Not armed: `serve` does not answer", Tone.WARN),
+    "different": Line("Not armed: `serve` holds another version of the inventory", Tone.WARN),
+}
+_UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 
-def status_lines(status: FleetStatus, commands: Commands = _HERE, only: Sequence[str] = ()) -> list[Line]:
+def status_lines(status: FleetStatus, commands: CommandLine = _HERE, only: Sequence[str] = ()) -> list[Line]:
     """The whole report."""
     return paragraphs(
         [*_escapees(status), *failure_lines(status.problems), *_unfinished(status)],
@@ -120,3 +135,23 @@ def _advice(status: FleetStatus, only: Sequence[str]) -> list[list[str]]:
     # A plain resume would also release the halts that are meant to stay.
     keep = ["--to", status.active_level.word] if status.active_level else []
     return [["resume", *keep, *repeated("--only", only)]]
+
+
+def readiness_lines(document: Mapping[str, Any]) -> list[Line]:
+    """From the `serve` and `last_drill` keys of `status --json`."""
+    drill = document["last_drill"]
+    drilled = f"Last drill passed {_ago(drill['age'])}" if drill else "No drill has passed here"
+    return [_armed(document["serve"]), Line(drilled)]
+
+
+def _armed(serve: Mapping[str, Any]) -> Line:
+    if serve["state"] in _UNARMED:
+        return _UNARMED[serve["state"]]
+    tally = f"{serve['servers_armed']} of {count(serve['servers'], 'server')}"
+    if not serve["unarmed"]:
+        return Line(f"Armed: {tally}")
+    return Line(f"Armed: only {tally}, not {names(serve['unarmed'], limit=6)}", Tone.WARN)
+
+
+def _ago(age: float) -> str:
+    return next((f"{count(int(age // size), unit)} ago" for unit, size in _UNITS if age >= size), "just now")

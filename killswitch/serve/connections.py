@@ -4,7 +4,7 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from killswitch.inventory import Inventory
-from killswitch.report.folding import names
+from killswitch.report.lines import names
 from killswitch.serve.fleet import KeptFleet
 
 if TYPE_CHECKING:

@@ -12,14 +12,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 from killswitch.inventory import Server
 from killswitch.model import Halt, Kind, Role, State, Status, Step
 from killswitch.plan import Plan, ServerPlan, make, scope_of
-from killswitch.remote import Job, Outcome, folder, jobs, records
-from killswitch.remote.folder import Folder
-from killswitch.switch import rules
-from killswitch.switch.board import Board
+from killswitch.remote import Job, Outcome, jobs
+from killswitch.remote.state import StateFolder, encode_record, read_folder
+from killswitch.switch.active_halts import ActiveHalts, JournalState, reconcile
 from killswitch.switch.context import Context
-from killswitch.switch.halting import Halting
-from killswitch.switch.reading import Memory, agree
-from killswitch.switch.stopping import Order, stop_server
+from killswitch.switch.halt import EncodedHalt, HaltRun, stop_server
+from killswitch.switch.steps import StepTable
 
 if TYPE_CHECKING:
     from killswitch.actions.venues import Venues
@@ -53,7 +51,7 @@ Wanted = Sequence[tuple[Halt, ServerPlan]]
 class Survey:
     """One survey of one server. A daemon whose state is unknown is in none of the sets."""
 
-    folder: Folder
+    folder: StateFolder
     running: frozenset[str]
     stopped: frozenset[str]
     gated: frozenset[str]
@@ -67,7 +65,7 @@ class Survey:
         said = {event.padded(1)[0]: event.padded(4) for event in outcome.events if event.name == "state"}
         states = [(name, said[str(n)]) for n, name in enumerate(daemons) if str(n) in said]
         return cls(
-            folder.read(outcome.events, inventory_name),
+            read_folder(outcome.events, inventory_name),
             frozenset(name for name, fields in states if fields[1] == State.RUNNING),
             frozenset(name for name, fields in states if fields[1] == State.STOPPED),
             frozenset(name for name, fields in states if fields[3] == "1"),
@@ -75,7 +73,7 @@ class Survey:
         )
 
 
-def binding(wanted: Wanted, here: Folder, folders: Mapping[str, Folder]) -> Wanted:
+def binding(wanted: Wanted, here: StateFolder, folders: Mapping[str, StateFolder]) -> Wanted:
     """The halts that this server must obey, whatever a resume elsewhere has got round to.
 
     One that it lacks does not bind it while more servers have released it than hold it: that resume
@@ -98,7 +96,7 @@ def escapes(wanted: Wanted, seen: Survey, suspects: Collection[str]) -> Iterator
             yield halt, replace(plan, daemons=daemons, env_files=())
 
 
-def _lead(halt: Halt, folders: Iterable[Folder]) -> int:
+def _lead(halt: Halt, folders: Iterable[StateFolder]) -> int:
     return sum(-1 if halt.id in one.released else halt.id in one.halts for one in folders)
 
 
@@ -139,8 +137,8 @@ class Mender:
 
     async def _apply(self, halt: Halt, plan: ServerPlan, returned: bool) -> bool:
         """Returns whether it stopped a trading daemon."""
-        board, name = Board(), plan.server.name
-        if (await stop_server(self._context, Order(halt, records.encode(halt)), plan, board)).released:
+        board, name = StepTable(), plan.server.name
+        if (await stop_server(self._context, EncodedHalt(halt, encode_record(halt)), plan, board)).released:
             return False
         for step in (step for step in board.steps if not step.ok):
             self._rest_until[name, step.name] = self._clock() + board.elapsed
@@ -169,8 +167,8 @@ class Mender:
             plan = plan_of(halt) if halt.id in self._to_cancel else None
             self._to_cancel.discard(halt.id)
             if steps := tuple(step for step in (plan.actions if plan else ()) if step.kind is Kind.VENUE):
-                board = Board()
-                await Halting(self._context, halt, Plan((), steps, (), (), ()), board, self._venues, ()).run(
+                board = StepTable()
+                await HaltRun(self._context, halt, Plan((), steps, (), (), ()), board, self._venues, ()).run(
                     False
                 )
                 done = f"went through {', '.join(step.name for step in steps)} again for open orders"
@@ -210,7 +208,7 @@ class _Watch:
     looked: float = 0.0
     looking: bool = False
     judged: bool = False
-    folder: Folder | None = None
+    folder: StateFolder | None = None
     fresh: Survey | None = None
     stopped: frozenset[str] = frozenset()
     lacking: dict[str, float] = field(default_factory=dict)
@@ -226,8 +224,8 @@ class Enforcer:
         self._mender = Mender(context, venues, log)
         self._clock = asyncio.get_running_loop().time
         self._watches: dict[str, _Watch] = {}
-        self._memory = Memory()
-        self._view = rules.View((), frozenset(), (), (), {})
+        self._memory = JournalState()
+        self._view = ActiveHalts((), frozenset(), (), (), {})
         self._plans: dict[Halt, Plan] = {}
         self._wanted: dict[str, list[tuple[Halt, ServerPlan]]] = {}
         self._covered: set[str] = set()
@@ -281,15 +279,17 @@ class Enforcer:
         watch.folder, watch.fresh = (seen.folder, seen) if seen.folder.whole else (None, None)
 
     @property
-    def _folders(self) -> dict[str, Folder]:
+    def _folders(self) -> dict[str, StateFolder]:
         return {name: watch.folder for name, watch in self._watches.items() if watch.folder}
 
     async def _review(self, *, read_journal: bool) -> None:
         """Work out which halts are active, and what each wants of each server."""
         context = self._context
         if read_journal or self._view.active or any(one.halts or one.notes for one in self._folders.values()):
-            self._memory = await context.ask_journal(lambda j: Memory(j.active(), j.released()), self._memory)
-        earlier, view = self._view, await agree(context, self._memory, self._folders)
+            self._memory = await context.ask_journal(
+                lambda j: JournalState(j.active(), j.released()), self._memory
+            )
+        earlier, view = self._view, await reconcile(context, self._memory, self._folders)
         self._view = view
         self._tell_news(earlier)
         context.warnings.clear()
@@ -303,7 +303,7 @@ class Enforcer:
             for one in planned.servers:
                 self._wanted.setdefault(one.server.name, []).append((halt, one))
 
-    def _tell_news(self, earlier: rules.View) -> None:
+    def _tell_news(self, earlier: ActiveHalts) -> None:
         known = {halt.id for halt in (*earlier.active, *self._memory.active)}
         for halt in (halt for halt in self._view.active if halt.id not in known):
             where = f" on {', '.join(halt.only)}" if halt.only else ""
@@ -358,4 +358,4 @@ class Enforcer:
     def _venues_of(self, halt: Halt) -> Plan | None:
         """Orders are cancelled on no single server's word, and not once a resume has begun."""
         resumed = any(halt.id in folder.released for folder in self._folders.values())
-        return None if resumed or halt.id in self._view.hearsay else self._plans.get(halt)
+        return None if resumed or halt.id in self._view.minority else self._plans.get(halt)

@@ -1,10 +1,11 @@
-"""The public face of the switch: guard, plan, journal the intent, run, report."""
+"""The public face of the switch: guard, plan, journal the intent, run, log and notify."""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import importlib
 import os
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -15,15 +16,15 @@ from killswitch.journal import Journal
 from killswitch.model import FleetStatus, Halt, HaltResult, Level, Step
 from killswitch.plan import Plan
 from killswitch.remote import Fleet
-from killswitch.switch import guards, requests, results, rules
-from killswitch.switch.board import Board, OnStep
+from killswitch.switch import guards, requests
+from killswitch.switch.active_halts import JournalState, highest, reconcile
 from killswitch.switch.context import Context, own_fault
-from killswitch.switch.halting import Halting
-from killswitch.switch.reading import Memory, agree
+from killswitch.switch.halt import HaltRun
+from killswitch.switch.steps import OnStep, StepTable, summary
 
 if TYPE_CHECKING:
     from killswitch.actions.venues import Venues
-    from killswitch.switch.resuming import Resuming
+    from killswitch.switch.resume import ResumeRun
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,6 +32,9 @@ Names = str | Iterable[str] | None
 
 _INTENT_WAIT = 0.25
 """How long the first signal waits for the journal."""
+Announce = Callable[[Inventory, HaltResult], Awaitable[Sequence[str]]]
+
+_IMPORT_WAIT = 15.0
 
 
 def _blocking(
@@ -64,7 +68,7 @@ class KillSwitch:
         *,
         fleet: Fleet | None = None,
         venues: "Venues | None" = None,
-        announce: results.Announce | None = None,
+        announce: Announce | None = None,
     ) -> None:
         self.inventory = inventory
         self.journal = Journal(inventory.name)
@@ -79,7 +83,7 @@ class KillSwitch:
     @property
     def active_level(self) -> Level:
         """The highest halt that the journal knows to be unreleased. `status` asks the servers."""
-        return rules.highest(self.journal.active())
+        return highest(self.journal.active())
 
     def needs_pin(self, level: Level | int) -> bool:
         """Whether halting at this level, or releasing it, takes the PIN."""
@@ -115,18 +119,18 @@ class KillSwitch:
         `on_accept` gets the halt, and whether it was journaled, just before the first signal.
         Once `interrupt` is set, the result says what is known so far.
         """
-        board = Board(on_step)
+        table = StepTable(on_step)
         halt = requests.halt(self.inventory, level, assets, only, requests.signature(actor, reason), halt_id)
         planned = plan.make(self.inventory, halt)
         with self._context(len(planned.servers), interrupt) as context:
             if dry_run:
-                board.expect(planned.steps())
-                return await _unstarted(context, halt, planned, board, None)
+                table.expect(planned.steps())
+                return await _unstarted(context, halt, planned, table, None)
             if refusal := await guards.check_halt(
                 self.inventory, halt.level, pin, confirmation, without_pin=without_pin
             ):
-                return await _unstarted(context, halt, planned, board, refusal)
-            return await context.see_through(self._run_halt(context, halt, planned, board, wait, on_accept))
+                return await _unstarted(context, halt, planned, table, refusal)
+            return await context.see_through(self._run_halt(context, halt, planned, table, wait, on_accept))
 
     async def resume_async(
         self,
@@ -149,12 +153,11 @@ class KillSwitch:
         A dry run reads the servers and needs no PIN. Pass its `released` as `ids`, and no halt made
         since is released. The daemons in `leave_down` are released without being started.
         """
-        from killswitch.switch import agenda
-        from killswitch.switch.lowering import Wish
-        from killswitch.switch.resuming import Resuming
+        from killswitch.switch.resume import ResumeRun
+        from killswitch.switch.resume_plan import ResumeRequest, plan_resume
 
-        board = Board(None if dry_run else on_step)
-        wish = Wish(
+        table = StepTable(None if dry_run else on_step)
+        request = ResumeRequest(
             requests.signature(actor, reason),
             None if to is None else Level.parse(to),
             requests.assets_to_release(assets),
@@ -165,15 +168,17 @@ class KillSwitch:
         )
         # A start can take long, so a resume never uses the connections that are kept for halts.
         with self._context(len(self.inventory.servers), interrupt, kept=False) as context:
-            resuming = Resuming(context, await agenda.draw_up(context, wish), board)
-            guarded = Level.ALL if restore_tokens else resuming.agenda.level
-            refusal = None if dry_run else await guards.check_pin(self.inventory, guarded, pin)
+            resuming = ResumeRun(context, await plan_resume(context, request), table)
+            level = resuming.planned.level
+            refusal = (
+                None if dry_run else await guards.check_resume(self.inventory, level, restore_tokens, pin)
+            )
             if not refusal:
                 resuming.plan()
             if dry_run or refusal:
-                result = results.of_resume(self.inventory, resuming, board)
-                return await results.conclude(context, results.unstarted(result, refusal))
-            return await context.see_through(self._run_resume(context, resuming, board))
+                result = _resume_result(self.inventory, resuming, table)
+                return await _conclude(context, _not_started(result, refusal))
+            return await context.see_through(self._run_resume(context, resuming, table))
 
     async def status_async(self, *, only: Names = ()) -> FleetStatus:
         """Ask the servers which halts are active, and what each daemon is really doing."""
@@ -181,7 +186,7 @@ class KillSwitch:
 
         with self._context(len(self.inventory.servers)) as context:
             found = await status(context, requests.names(only))
-            return replace(found, warnings=results.warnings(context))
+            return replace(found, warnings=context.all_warnings())
 
     async def history_async(self, halt_id: str | None = None) -> tuple[list[dict[str, Any]], list[Step]]:
         """The servers' timeline of every halt or of one, and a step for each server that is missing."""
@@ -212,13 +217,13 @@ class KillSwitch:
         context: Context,
         halt: Halt,
         planned: Plan,
-        board: Board,
+        table: StepTable,
         wait: bool,
         on_accept: Callable[[Halt, bool], object] | None,
     ) -> HaltResult:
         venues = self._venues or _own_venues(context)
-        halting = Halting(context, halt, planned, board, venues, await _accept(context, halt, on_accept))
-        announcing = asyncio.create_task(results.log_the_start(context, halt, halting.signalled))
+        halting = HaltRun(context, halt, planned, table, venues, await _accept(context, halt, on_accept))
+        announcing = asyncio.create_task(_log_the_start(context, halt, halting.signalled))
         try:
             await halting.run(wait)
         finally:
@@ -227,25 +232,21 @@ class KillSwitch:
                 with contextlib.suppress(Exception):
                     await venues.close()
             await announcing
-        memory = await context.ask_journal(lambda j: Memory(j.active(), j.released()), Memory())
-        view = await agree(context, replace(memory, active=[*memory.active, halt]), halting.folders)
-        return await results.conclude(
-            context, results.of_halt(halt, planned, board, view.level), self._announce
-        )
+        memory = await context.ask_journal(lambda j: JournalState(j.active(), j.released()), JournalState())
+        view = await reconcile(context, replace(memory, active=[*memory.active, halt]), halting.folders)
+        return await _conclude(context, _halt_result(halt, planned, table, view.level), self._announce)
 
-    async def _run_resume(self, context: Context, resuming: "Resuming", board: Board) -> HaltResult:
+    async def _run_resume(self, context: Context, resuming: "ResumeRun", table: StepTable) -> HaltResult:
         await resuming.run()
-        return await results.conclude(
-            context, results.of_resume(self.inventory, resuming, board), self._announce
-        )
+        return await _conclude(context, _resume_result(self.inventory, resuming, table), self._announce)
 
 
 async def _unstarted(
-    context: Context, halt: Halt, planned: Plan, board: Board, refusal: str | None
+    context: Context, halt: Halt, planned: Plan, table: StepTable, refusal: str | None
 ) -> HaltResult:
-    active = rules.highest(await context.ask_journal(Journal.active, []))
-    result = results.of_halt(halt, planned, board, active)
-    return await results.conclude(context, results.unstarted(result, refusal))
+    active = highest(await context.ask_journal(Journal.active, []))
+    result = _halt_result(halt, planned, table, active)
+    return await _conclude(context, _not_started(result, refusal))
 
 
 async def _accept(
@@ -273,3 +274,87 @@ def _own_venues(context: Context) -> "Venues | None":
         context.warn(f"cannot prepare the venues: {own_fault(error)}")
         return None
     return venues
+
+
+def _halt_result(halt: Halt, plan: Plan, table: StepTable, active: Level) -> HaltResult:
+    """The result of a halt."""
+    steps = table.steps
+    error = summary(steps)
+    spared = (step.name for step in steps if step.spared)
+    result = _signed(halt, halt.inventory, halt.level, active, table)
+    return replace(
+        result,
+        assets=halt.assets,
+        only=halt.only,
+        error=error and "; ".join([error, *(fault.detail for fault in plan.faults)]),
+        left_running=tuple(dict.fromkeys([*plan.left_running, *spared])),
+        warnings=(*plan.warnings, *result.warnings),
+    )
+
+
+def _resume_result(inventory: Inventory, resuming: "ResumeRun", table: StepTable) -> HaltResult:
+    """The result of a resume."""
+    request = resuming.planned.request
+    result = _signed(request.signed, inventory.name, resuming.planned.level, resuming.active_level, table)
+    return replace(result, action="resume", assets=request.assets, only=request.only, released=resuming.ids)
+
+
+def _not_started(result: HaltResult, refusal: str | None) -> HaltResult:
+    """The result of a run that was refused, or with no refusal, of a dry run."""
+    if refusal:
+        return replace(result, refused=True, error=refusal, released=(), left_running=(), warnings=())
+    return replace(result, dry_run=True)
+
+
+async def _log_the_start(context: Context, halt: Halt, signalled: asyncio.Event) -> None:
+    """The audit log loads structlog, so its first entry waits until the signals are out."""
+    await signalled.wait()
+    fields = {"level": int(halt.level), "assets": halt.assets, "actor": halt.actor, "reason": halt.reason}
+    await _log(context, "halt_started", halt_id=halt.id, **fields)
+
+
+async def _conclude(context: Context, result: HaltResult, announce: Announce | None = None) -> HaltResult:
+    """Log the result, then send the notices of a run that did something."""
+    event = "refused" if result.refused else "dry_run" if result.dry_run else result.action
+    result = replace(result, warnings=(*result.warnings, *context.all_warnings()))
+    fields = {key: value for key, value in result.to_dict().items() if key not in ("inventory", "log_path")}
+    await _log(context, event, **fields)
+    result = replace(result, log_path=context.journal.log_path)
+    if event == result.action and (context.inventory.notify or announce):
+        for warning in await _tell(announce or _notify, context.inventory, result):
+            context.warn(warning)
+            await _log(context, "notice_failed", halt_id=result.halt_id, error=warning)
+    return replace(result, warnings=tuple(dict.fromkeys([*result.warnings, *context.all_warnings()])))
+
+
+async def _log(context: Context, event: str, /, **fields: object) -> None:
+    # On an overloaded controller the import alone can use up the journal's time, and the entry is lost.
+    await context.ask_journal(lambda _: importlib.import_module("structlog"), None, _IMPORT_WAIT)
+    await context.ask_journal(lambda journal: journal.audit(event, **fields), None)
+
+
+async def _tell(announce: Announce, inventory: Inventory, result: HaltResult) -> Sequence[str]:
+    try:
+        return await announce(inventory, result)
+    except Exception as error:
+        return [f"the notices may not have gone out: {own_fault(error)}"]
+
+
+async def _notify(inventory: Inventory, result: HaltResult) -> Sequence[str]:
+    from killswitch import notify
+
+    return await notify.send(inventory, result)
+
+
+def _signed(signed: Halt, inventory: str, level: Level, active: Level, table: StepTable) -> HaltResult:
+    steps = table.steps
+    result = HaltResult(signed.id, inventory, level, active, elapsed=table.elapsed, steps=steps)
+    cautions = (f"{step.name}: {step.data['warning']}" for step in steps if step.data.get("warning"))
+    return replace(
+        result,
+        warnings=tuple(cautions),
+        actor=signed.actor,
+        reason=signed.reason,
+        started_at=signed.started_at,
+        error=summary(steps),
+    )

@@ -13,7 +13,7 @@ from killswitch.model import Status, Step
 from killswitch.remote import Fleet
 from killswitch.remote.jobs import Site
 from killswitch.remote.targets import Target
-from killswitch.switch.kept import NoteKeeper
+from killswitch.switch.pending import NoteKeeper
 from killswitch.text import printable
 from killswitch.threads import in_thread
 
@@ -61,6 +61,10 @@ class Context:
     def warn(self, warning: str) -> None:
         """Add a line to the result that does not change its verdict."""
         self.warnings.append(printable(warning))
+
+    def all_warnings(self) -> tuple[str, ...]:
+        """The run's and the journal's warnings, each once."""
+        return tuple(dict.fromkeys([*self.warnings, *self.journal.take_warnings()]))
 
     async def ask_journal(self, work: Callable[[Journal], T], otherwise: T, wait: float | None = None) -> T:
         """Use the journal on a thread of its own, because a disk can hang. A given `wait` ends quietly."""

@@ -7,11 +7,12 @@ from typing import Any
 
 from killswitch.model import Kind, Status, Step, UsageError
 from killswitch.plan import RECORD
-from killswitch.remote import Event, jobs, records
+from killswitch.remote import Event, jobs
 from killswitch.remote.events import decode
+from killswitch.remote.state import HALT_ID, decode_record
 from killswitch.switch.context import Context
 from killswitch.switch.requests import timestamp
-from killswitch.switch.verdicts import excuse
+from killswitch.switch.steps import excuse
 from killswitch.text import printable
 
 Entry = dict[str, Any]
@@ -21,7 +22,7 @@ _ORDER = {"halt": 0, "stop": 1, "resume": 2, "undo": 3}
 
 async def history(context: Context, halt_id: str | None) -> tuple[list[Entry], list[Step]]:
     """The entries, oldest first, and a step for each server whose part is missing."""
-    if halt_id and not records.HALT_ID.fullmatch(halt_id):
+    if halt_id and not HALT_ID.fullmatch(halt_id):
         raise UsageError(f"{halt_id!r} is not a halt's id; `killswitch log` lists them")
     servers = list(context.inventory.servers.values())
     asked = (context.fleet.run(s, jobs.history_job(context.site(s), halt_id or "")) for s in servers)
@@ -40,7 +41,7 @@ async def history(context: Context, halt_id: str | None) -> tuple[list[Entry], l
 
 def _entries(events: Sequence[Event], inventory_name: str) -> Iterator[tuple[str, str, str, str]]:
     files = [(event.name, event.padded(1)[0], event.fields[1:]) for event in events]
-    halts = [records.decode(name, "".join(lines)) for kind, name, lines in files if kind == "record"]
+    halts = [decode_record(name, "".join(lines)) for kind, name, lines in files if kind == "record"]
     foreign = {halt.id for halt in halts if halt and halt.inventory not in ("", inventory_name)}
     for halt in (halt for halt in halts if halt and halt.id not in foreign):
         what = " ".join([halt.level.title, *halt.assets])

@@ -8,7 +8,7 @@ from killswitch.assets import normalise
 from killswitch.identity import login, new_id
 from killswitch.inventory import Inventory
 from killswitch.model import Halt, Level, UsageError
-from killswitch.remote.records import HALT_ID
+from killswitch.remote.state import HALT_ID
 
 _LONGEST_TEXT = 2000
 """Gates read the record, so a long reason is cut. It is no cause to refuse a halt."""

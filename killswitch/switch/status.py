@@ -10,12 +10,14 @@ from killswitch.inventory import Server
 from killswitch.model import DaemonStatus, FleetStatus, Halt, Kind, Level, State, Status, Step
 from killswitch.plan import RECORD, ServerPlan
 from killswitch.remote import Outcome, jobs
-from killswitch.remote.folder import Folder
+from killswitch.remote.state import StateFolder
 from killswitch.remote.targets import Target, owner
-from killswitch.switch import hookups, rules, tokens, undoing
+from killswitch.switch import tokens
+from killswitch.switch.active_halts import FleetSurvey, highest, survey_fleet, warn_of_others
 from killswitch.switch.context import Context
-from killswitch.switch.reading import Reading, read_fleet, warn_of_others
-from killswitch.switch.verdicts import excuse
+from killswitch.switch.resume_plan import hook_is_needed
+from killswitch.switch.steps import excuse
+from killswitch.switch.undo import declared, is_covered, leftovers, planned_steps, undo_steps
 from killswitch.text import printable
 
 if TYPE_CHECKING:
@@ -29,24 +31,24 @@ async def status(context: Context, only: Sequence[str]) -> FleetStatus:
     inventory = context.inventory
     scope = plan.select(inventory, only)
     gated = {name for name, daemon in inventory.daemons.items() if daemon.gated}
-    reading, counted = await asyncio.gather(
-        read_fleet(context, scope.servers, lambda server: undoing.declared(context, server.name), gated),
+    survey, counted = await asyncio.gather(
+        survey_fleet(context, scope.servers, lambda server: declared(context, server.name), gated),
         tokens.census(context, scope.registries),
     )
     chosen = set(scope.names)
-    halts = [h for h in reading.view.active if not only or chosen & {*plan.scope_of(inventory, h).names}]
-    wanted = _wanted(context, [halt if halt.inventory else reading.view.confined(halt) for halt in halts])
-    reports = await asyncio.gather(*(_look(context, reading, s, wanted.get(s, [])) for s in scope.servers))
-    warn_of_others(context, reading.folders)
+    halts = [h for h in survey.view.active if not only or chosen & {*plan.scope_of(inventory, h).names}]
+    wanted = _wanted(context, [halt if halt.inventory else survey.view.confined(halt) for halt in halts])
+    reports = await asyncio.gather(*(_look(context, survey, s, wanted.get(s, [])) for s in scope.servers))
+    warn_of_others(context, survey.folders)
     lacks = (step for _, steps in reports for step in steps)
     return FleetStatus(
         inventory.name,
-        rules.highest(halts),
+        highest(halts),
         assets=tuple(dict.fromkeys(asset for halt in halts for asset in halt.assets)),
         halts=tuple(halts),
         daemons=tuple(daemon for daemons, _ in reports for daemon in daemons),
-        problems=(*_silent(context, reading, wanted), *lacks, *_live_tokens(context, halts, counted)),
-        unfinished=tuple(_unfinished(context, reading, scope, wanted)),
+        problems=(*_silent(context, survey, wanted), *lacks, *_live_tokens(context, halts, counted)),
+        unfinished=tuple(_unfinished(context, survey, scope, wanted)),
     )
 
 
@@ -71,25 +73,25 @@ def _live_tokens(
             yield Step(Kind.REGISTRY, name, context.inventory.registries[name].server, state, detail=why)
 
 
-def _silent(context: Context, reading: Reading, wanted: Mapping[str, Wanted]) -> Iterator[Step]:
+def _silent(context: Context, survey: FleetSurvey, wanted: Mapping[str, Wanted]) -> Iterator[Step]:
     """A server that cannot be read is a problem when a halt covers it, or when none can be read."""
-    for step in reading.problems:
-        if step.server in wanted or step.server in reading.folders or not reading.folders:
+    for step in survey.problems:
+        if step.server in wanted or step.server in survey.folders or not survey.folders:
             yield step
         else:
             context.warn(f"cannot tell whether {step.server} holds a halt: {step.detail}")
 
 
 async def _look(
-    context: Context, reading: Reading, name: str, wanted: Wanted
+    context: Context, survey: FleetSurvey, name: str, wanted: Wanted
 ) -> tuple[list[DaemonStatus], list[Step]]:
     """One server's daemons, and the locks and records that it lacks."""
     server, folder, targets = (
         context.inventory.servers[name],
-        reading.folders.get(name),
-        undoing.declared(context, name),
+        survey.folders.get(name),
+        declared(context, name),
     )
-    seen = _states(server, targets, reading.outcomes[server.name])
+    seen = _states(server, targets, survey.outcomes[server.name])
     if folder and (removed := _held_but_removed(context, folder, targets, wanted)):
         job = jobs.survey_job(context.site(server), removed, (), ())
         outcome = await context.fleet.run(server, job)
@@ -99,7 +101,7 @@ async def _look(
     return daemons, [excuse(step, server) for step in _lacks(name, folder, files, wanted)] if folder else []
 
 
-def _lacks(server: str, folder: Folder, files: Sequence[DaemonStatus], wanted: Wanted) -> Iterator[Step]:
+def _lacks(server: str, folder: StateFolder, files: Sequence[DaemonStatus], wanted: Wanted) -> Iterator[Step]:
     locked = {file.path for _, one in wanted for file in one.env_files}
     for file in (file for file in files if file.name in locked and file.state is not State.STOPPED):
         yield Step(Kind.ENV_FILE, file.name, server, Status.FAILED, detail=file.detail or "is not locked")
@@ -108,7 +110,7 @@ def _lacks(server: str, folder: Folder, files: Sequence[DaemonStatus], wanted: W
         yield Step(Kind.RECORD, RECORD, server, Status.FAILED, detail=detail)
 
 
-def _is_covered(halt: Halt, folder: Folder) -> bool:
+def _is_covered(halt: Halt, folder: StateFolder) -> bool:
     """A retry has a new id, and does for the try that missed this server."""
     here = folder.halts.values()
     if halt.id in folder.halts or any(one.level >= max(halt.level, Level.TRADING) for one in here):
@@ -117,7 +119,7 @@ def _is_covered(halt: Halt, folder: Folder) -> bool:
 
 
 def _held_but_removed(
-    context: Context, folder: Folder, targets: Sequence[Target], wanted: Wanted
+    context: Context, folder: StateFolder, targets: Sequence[Target], wanted: Wanted
 ) -> list[Target]:
     """Daemons that an active halt holds, but that the inventory no longer has."""
     halts, mine = [halt for halt, _ in wanted], owner(context.inventory.name)
@@ -126,7 +128,7 @@ def _held_but_removed(
         target
         for note in folder.notes.values()
         if (target := note.target) and note.owner == mine and target.kind is Kind.DAEMON
-        if note.halt_id in ids or (target.name not in names and undoing.is_covered(target, halts))
+        if note.halt_id in ids or (target.name not in names and is_covered(target, halts))
     )
     return list({target.key: target for target in held if target.key not in keys}.values())
 
@@ -142,7 +144,7 @@ def _states(server: Server, targets: Sequence[Target], outcome: Outcome) -> list
     return found
 
 
-def _judge(server: Server, seen: DaemonStatus, wanted: Wanted, folder: Folder | None) -> DaemonStatus:
+def _judge(server: Server, seen: DaemonStatus, wanted: Wanted, folder: StateFolder | None) -> DaemonStatus:
     halts = [(halt, one) for halt, one in wanted if any(daemon.name == seen.name for daemon in one.daemons)]
     gate_suffices = bool(halts) and all(
         seen.name in one.gated and folder and _is_covered(halt, folder) for halt, one in halts
@@ -156,24 +158,24 @@ def _judge(server: Server, seen: DaemonStatus, wanted: Wanted, folder: Folder | 
 
 
 def _unfinished(
-    context: Context, reading: Reading, scope: plan.Scope, wanted: Mapping[str, Wanted]
+    context: Context, survey: FleetSurvey, scope: plan.Scope, wanted: Mapping[str, Wanted]
 ) -> Iterator[Step]:
     inventory = context.inventory
     for name in scope.servers:
-        steps = _left_on(context, reading, name, [halt for halt, _ in wanted.get(name, ())])
+        steps = _left_on(context, survey, name, [halt for halt, _ in wanted.get(name, ())])
         yield from (excuse(step, inventory.servers[name]) for step in steps)
     for name in scope.hooks:
-        if name in reading.owed.hooks and not hookups.is_needed(inventory, name, reading.view.active):
+        if name in survey.owed.hooks and not hook_is_needed(inventory, name, survey.view.active):
             yield Step(Kind.HOOK, name, None, Status.FAILED, detail="not yet undone")
 
 
-def _left_on(context: Context, reading: Reading, name: str, standing: Sequence[Halt]) -> list[Step]:
+def _left_on(context: Context, survey: FleetSurvey, name: str, standing: Sequence[Halt]) -> list[Step]:
     missed = Step(Kind.RECORD, RECORD, name, Status.FAILED, detail="a resume missed this server")
-    if (folder := reading.folders.get(name)) is None:
-        return [missed] if name in reading.owed.servers else []
-    left = undoing.leftovers(context.inventory.name, folder, reading.view.released)
-    chores = undoing.chores(context, name, folder, left, standing)
+    if (folder := survey.folders.get(name)) is None:
+        return [missed] if name in survey.owed.servers else []
+    left = leftovers(context.inventory.name, folder, survey.view.released)
+    undoing = undo_steps(context, name, folder, left, standing)
     undos = (
-        replace(s, status=Status.FAILED, detail="not yet undone") for s in undoing.steps(name, chores.undos)
+        replace(s, status=Status.FAILED, detail="not yet undone") for s in planned_steps(name, undoing.undos)
     )
-    return [*([missed] if left.intersection(folder.halts) else []), *undos, *chores.faults]
+    return [*([missed] if left.intersection(folder.halts) else []), *undos, *undoing.faults]

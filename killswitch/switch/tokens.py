@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from killswitch import plan
 from killswitch.model import Halt, Kind, Level, Status, Step
+from killswitch.switch.active_halts import survey_fleet
 from killswitch.switch.context import Context
-from killswitch.switch.reading import read_fleet
-from killswitch.switch.verdicts import OVERTAKEN
+from killswitch.switch.steps import OVERTAKEN
 
 if TYPE_CHECKING:
     from killswitch.actions.registries import Census
@@ -45,7 +45,7 @@ async def restore(context: Context, name: str, servers: Sequence[str], known: Co
 async def _newer_halt(
     context: Context, name: str, servers: Sequence[str], known: Collection[str]
 ) -> Halt | None:
-    active = (await read_fleet(context, servers)).view.active
+    active = (await survey_fleet(context, servers)).view.active
     return next((one for one in active if one.id not in known and name in revoked_by(context, [one])), None)
 
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from killswitch.switch.pin import hash_pin
+from killswitch.switch.guards import hash_pin
 from tests.cli.desk import PIN, Desk
 
 

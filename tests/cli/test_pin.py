@@ -1,6 +1,6 @@
 import pytest
 
-from killswitch.switch.pin import verify_pin
+from killswitch.switch.guards import verify_pin
 from tests.cli.desk import PIN
 
 

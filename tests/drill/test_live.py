@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from killswitch import KillSwitch
-from killswitch.drill.running import Drill, obstacle
+from killswitch.drill.run import Drill, obstacle
 from killswitch.model import Halt, Level
 from tests.drill.asking import LIVE, QUICK, assert_says, drill, entry, failures, live
 from tests.fleet import PHRASE, PIN, Controller, wait_until

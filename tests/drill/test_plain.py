@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from killswitch import KillSwitch
-from killswitch.drill.controller import serve as serve_check
+from killswitch.drill.checks import check_serve as serve_check
 from tests.drill.asking import assert_says, cautions, drill, entry, failures, files, live
 from tests.exchanges import ENVIRONMENT, SECRET, Alpaca
 from tests.fleet import PIN, needs, wait_until

@@ -7,7 +7,7 @@ import subprocess
 import pexpect
 import pytest
 
-from killswitch.remote import records
+from killswitch.remote.state import decode_record
 from tests.export.fallback import SHELLS
 from tests.fleet import PHRASE, needs
 
@@ -23,7 +23,7 @@ def test_a_reason_and_an_asset_stay_text(desk, export, tmp_path, shell):
 
     ran.expect(1, "nothing in the inventory trades it")
     (file,) = desk.records()
-    halt = records.decode(file.name, file.read_text(encoding="ascii"))
+    halt = decode_record(file.name, file.read_text(encoding="ascii"))
     assert (halt.reason, halt.assets) == (f"{text}\ufffd\n", ("BTC-USD", f"X{text}X"))
     assert (halt.inventory, halt.actor.partition("@")[0]) == ("o'%s\"$(x)", "ana")
     assert not (tmp_path / "ran").exists()

@@ -11,7 +11,7 @@ import pytest
 
 from killswitch.cli import main
 from killswitch.inventory import load
-from killswitch.switch.pin import verify_pin
+from killswitch.switch.guards import verify_pin
 
 FILE = Path("killswitch.yaml")
 

@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from killswitch.drill import running
+from killswitch.drill.run import Drill, run_drill
 from killswitch.switch import requests
 from tests.managers.rigs.base import IMPATIENT, PATIENT
 from tests.safety.rig import STATE, notes, step
@@ -41,8 +41,8 @@ def play(rig):
 
 def rehearse(switch):
     halt = requests.halt(switch.inventory, 2, (), (), requests.signature(None, ""))
-    drill = running.Drill(inventory=switch.inventory, halt=halt)
-    return asyncio.run(running.run(drill, asyncio.Event(), lambda _: None))
+    drill = Drill(inventory=switch.inventory, halt=halt)
+    return asyncio.run(run_drill(drill, asyncio.Event(), lambda _: None))
 
 
 def states(moment):

@@ -3,10 +3,8 @@ from dataclasses import replace
 import pytest
 
 from killswitch.model import Halt, HaltResult, Kind, Level, Role, Status, Step
-from killswitch.report.commands import Commands
-from killswitch.report.lines import plain
-from killswitch.report.result import heading, result_lines
-from killswitch.report.stakes import stakes
+from killswitch.report.lines import CommandLine, plain
+from killswitch.report.result import heading, preview_lines, result_lines
 
 
 def step(name, server, status="done", detail="", kind="daemon", held=True, **rest):
@@ -140,7 +138,7 @@ def test_an_error_that_no_step_explains_is_shown_and_fails_the_verdict():
 def test_the_next_command_repeats_the_inventory_the_assets_and_the_scope():
     outcome = result(step("bot", "a", "failed"), level=Level.ASSET, assets=("BTC-*",), only=("new york",))
 
-    assert screen(outcome, Commands("my fleet.yaml", last_good=True))[-1] == (
+    assert screen(outcome, CommandLine("my fleet.yaml", last_good=True))[-1] == (
         "Next: killswitch -i 'my fleet.yaml' halt asset 'BTC-*' --only 'new york' --wait --last-good"
     )
 
@@ -187,7 +185,7 @@ def test_a_failed_resume_repeats_its_own_command_and_never_guesses_a_wider_one()
 
     assert "assume running" not in "".join(screen(outcome))
     assert screen(outcome)[-1] == "RESUME INCOMPLETE: a"
-    assert screen(outcome, Commands(), ["resume", "--to", "2"])[-1] == "Next: killswitch resume --to 2"
+    assert screen(outcome, CommandLine(), ["resume", "--to", "2"])[-1] == "Next: killswitch resume --to 2"
 
 
 def test_a_resume_says_whether_it_had_anything_to_do():
@@ -214,7 +212,7 @@ def test_the_heading_names_the_scope():
 def test_the_stakes_of_an_agent_freeze_include_trading():
     plan = [step("scout", "a", "planned"), step("binance", None, "planned", kind="venue")]
 
-    assert plain(stakes(Level.AGENTS, plan, {"scout": Role.AGENT})).split("\n") == [
+    assert plain(preview_lines(Level.AGENTS, plan, {"scout": Role.AGENT})).split("\n") == [
         "This agent freeze on 1 server will",
         "  stop trading: gates only",
         "  stop agents: scout",

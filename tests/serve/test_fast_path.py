@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from killswitch.cli import _app, _fast, halt
 from killswitch.inventory import loading
 from killswitch.report.lines import plain
-from killswitch.report.readiness import readiness_lines
+from killswitch.report.status import readiness_lines
 
 _PIECES = [
     *(

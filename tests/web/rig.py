@@ -20,7 +20,7 @@ import yaml
 from killswitch import KillSwitch
 from killswitch.serve.web import Activity, serving
 from killswitch.serve.web.tokens import hash_token
-from killswitch.switch.pin import hash_pin
+from killswitch.switch.guards import hash_pin
 from tests.fleet import wait_until
 
 PIN, PHRASE, SECRET = "482913", "SHUTDOWN PROD", "the-sources-secret"

@@ -9,7 +9,7 @@ from aiohttp import web
 from pydantic import Field
 
 from killswitch.model import HaltResult, Level
-from killswitch.report.steps import plan_lines
+from killswitch.report.result import plan_lines
 from killswitch.serve.web import questions
 from killswitch.serve.web.access import actor, for_operators
 from killswitch.serve.web.context import CONTEXT, Context

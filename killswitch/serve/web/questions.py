@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from killswitch.agents import operate
 from killswitch.model import Role
-from killswitch.report.folding import Finding, folded
-from killswitch.report.lines import Tone
+from killswitch.report.lines import Finding, Tone, folded
 from killswitch.serve.web.views import shown
 from killswitch.text import printable
 

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from killswitch.model import DaemonStatus, FleetStatus, Halt, HaltResult, State, Step
-from killswitch.report.lines import Line, rows
-from killswitch.report.result import result_lines, subject, verdict, warning_lines
-from killswitch.report.steps import failure_lines, names, target
+from killswitch.report.lines import Line, names, rows
+from killswitch.report.result import failure_lines, result_lines, subject, target, verdict, warning_lines
 from killswitch.serve.web.activity import Run
 from killswitch.text import printable
 

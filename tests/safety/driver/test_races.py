@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from killswitch.switch import releasing
+from killswitch.switch import resume
 from tests.safety.rig import (
     FULL_STOP,
     PIN,
@@ -70,13 +70,13 @@ async def test_a_resume_restores_no_token_on_the_word_of_an_old_reading(fleet, s
     switch = switch_for(fleet, registries={"agents": registry(database)})
     succeeded(await switch.halt_async(**FULL_STOP))
     revoked, colleague = token(database), elsewhere(switch, monkeypatch, tmp_path)
-    hold_the_rest = releasing.hold_the_rest
+    hold_the_rest = resume.hold_the_rest
 
     async def overtaken_after_its_reading(*arguments):
         succeeded(await colleague.halt_async(**FULL_STOP))
         return await hold_the_rest(*arguments)
 
-    monkeypatch.setattr(releasing, "hold_the_rest", overtaken_after_its_reading)
+    monkeypatch.setattr(resume, "hold_the_rest", overtaken_after_its_reading)
     result = await switch.resume_async(restore_tokens=True, pin=PIN)
     assert "nothing was restored" in step(result, "agents").detail
     assert token(database) == revoked

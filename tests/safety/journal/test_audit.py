@@ -75,7 +75,7 @@ def test_a_torn_line_is_skipped_and_does_not_swallow_the_next(root, torn):
 
 
 def test_concurrent_writers_leave_only_whole_lines(root, monkeypatch):
-    monkeypatch.setattr("killswitch.journal.audit._LOCK_WAIT", 2)
+    monkeypatch.setattr("killswitch.journal.audit.LOCK_WAIT", 2)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda n: Journal("prod").audit(str(n), padding="x" * 50_000), range(60)))
     lines = (root / "prod/audit.jsonl").read_text().splitlines()

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from killswitch.model import Halt, Level, Role
-from killswitch.remote import Event, folder, quote, records
+from killswitch.remote import Event, quote
 from killswitch.remote.events import EventReader
 from killswitch.remote.script import CORE, frame, library, to_bytes
+from killswitch.remote.state import decode_record, encode_record, read_folder
 from killswitch.remote.targets import Target, owner
 from tests.fleet import needs
 
@@ -76,8 +77,8 @@ names = st.lists(st.from_regex(r"[ab]{0,2}[0-9]{0,3}(\.x)?", fullmatch=True).fil
 @given(names, st.text())
 def test_a_record_keeps_its_servers_and_its_text(servers, reason):
     halt = Halt("h1", Level.ASSET, "prod", tuple(servers), ("BTC",), ("eu",), "ana", reason, "now")
-    line = records.encode(halt)
-    read = records.decode("1-h1.json", line)
+    line = encode_record(halt)
+    read = decode_record("1-h1.json", line)
     assert line.isascii()
     assert (sorted(read.servers), read.reason, read.only) == (sorted(servers), reason, ("eu",))
 
@@ -87,20 +88,20 @@ def test_a_record_keeps_its_servers_and_its_text(servers, reason):
 )
 def test_a_record_that_makes_no_sense_is_a_halt_of_every_asset(changes):
     text = json.dumps(
-        {**json.loads(records.encode(Halt("h1", Level.ASSET, "prod", assets=("BTC",)))), **changes}
+        {**json.loads(encode_record(Halt("h1", Level.ASSET, "prod", assets=("BTC",)))), **changes}
     )
-    read = records.decode("1-h1.json", text)
+    read = decode_record("1-h1.json", text)
     assert (read.level, read.assets, read.inventory) == (1, ("*",), "")
 
 
 @pytest.mark.parametrize(("only", "listed"), [((), 0), (("eu",), 1000)])
 def test_a_record_of_a_whole_large_fleet_does_not_list_it(only, listed):
     halt = Halt("h1", Level.TRADING, "prod", tuple(f"i-{2 * n}" for n in range(1000)), only=only)
-    assert len(records.decode("2-h1.json", records.encode(halt)).servers) == listed
+    assert len(decode_record("2-h1.json", encode_record(halt)).servers) == listed
 
 
 def test_the_file_name_decides_a_records_level():
-    assert records.decode("3-h1.json", records.encode(Halt("other", Level.ASSET, "prod"))).level == 3
+    assert decode_record("3-h1.json", encode_record(Halt("other", Level.ASSET, "prod"))).level == 3
 
 
 TARGET = Target("bot", "a" * 16, "process", {"match": "^x"}, Role.TRADING, 2.0)
@@ -129,10 +130,10 @@ def test_a_note_that_could_put_code_in_a_script_is_not_read(changes):
     )
 )
 def test_no_text_from_a_server_breaks_the_reading_of_its_folder(events):
-    assert not folder.read(events, "prod").whole
+    assert not read_folder(events, "prod").whole
 
 
 def test_an_empty_record_belongs_to_the_inventory_that_marked_it():
     events = [Event("record", ("2-h1.json",)), Event("note", (f"record.h1.{owner('prod')}",))]
-    assert list(folder.read(events, "prod").halts) == ["h1"]
-    assert list(folder.read(events, "staging").halts) == []
+    assert list(read_folder(events, "prod").halts) == ["h1"]
+    assert list(read_folder(events, "staging").halts) == []

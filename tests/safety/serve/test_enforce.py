@@ -5,7 +5,7 @@ import pytest
 
 from killswitch import Level
 from killswitch.model import Halt
-from killswitch.remote import records
+from killswitch.remote.state import encode_record
 from tests.exchanges import Binance
 from tests.safety.rig import FULL_STOP, STATE, elsewhere, entry, succeeded, switch_for, until
 
@@ -19,7 +19,7 @@ def held(server):
 
 
 def plant(server, halt):
-    server.write(f"{STATE}/halts/{int(halt.level)}-{halt.id}.json", records.encode(halt) + "\n")
+    server.write(f"{STATE}/halts/{int(halt.level)}-{halt.id}.json", encode_record(halt) + "\n")
 
 
 def revive(daemon):

@@ -7,7 +7,7 @@ import pytest
 
 from killswitch import Level, UsageError
 from killswitch.switch import guards
-from killswitch.switch.pin import hash_pin, verify_pin
+from killswitch.switch.guards import hash_pin, verify_pin
 from tests.fleet import PHRASE
 from tests.safety.rig import FULL_STOP, PIN, STATE, succeeded, switch_for
 

@@ -7,7 +7,7 @@ import pytest
 
 from killswitch.journal import Journal
 from killswitch.model import Halt, Level
-from killswitch.switch import kept
+from killswitch.switch.pending import kept_notes
 from tests.safety.rig import FULL_STOP, entry, registry, succeeded, switch_for, token
 
 
@@ -90,4 +90,4 @@ async def test_the_notes_of_a_whole_fleet_are_kept_when_they_all_come_at_once(co
     context.journal, bot = Journal("prod"), context.targets["bot"]
     halt, servers = Halt("h", Level.TRADING, "prod"), {f"s{number}" for number in range(500)}
     await asyncio.gather(*(context.keeper.keep(name, halt, bot, [(), ("up",)]) for name in servers))
-    assert {name for name, note in kept.notes(Journal("prod")).values() if note.running} == servers
+    assert {name for name, note in kept_notes(Journal("prod")).values() if note.running} == servers

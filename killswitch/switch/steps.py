@@ -1,4 +1,4 @@
-"""The steps of one run, each of which counts as unknown until it has reported."""
+"""The steps of one run, and how a server's events settle them. A step that never reports is unknown."""
 
 import contextlib
 import time
@@ -6,13 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from killswitch.inventory import Server
 from killswitch.model import Kind, Status, Step
-from killswitch.text import count
+from killswitch.remote import Event
+from killswitch.text import count, printable
 
 OnStep = Callable[[Step], object]
+OVERTAKEN = "a new halt arrived during the resume"
+_VERDICTS = {status.value: status for status in (Status.DONE, Status.ALREADY, Status.FAILED, Status.UNKNOWN)}
 
 
-class Board:
+class StepTable:
     """Keeps the latest word on each step, in the order that they were planned."""
 
     def __init__(self, on_step: OnStep | None = None) -> None:
@@ -68,3 +72,43 @@ def summary(steps: Sequence[Step]) -> str | None:
 
 def _key(step: Step) -> tuple[Kind, str, str | None]:
     return step.kind, step.name, step.server
+
+
+class Verdicts:
+    """`steps` is the record's step, then one for each of the job's targets."""
+
+    def __init__(self, server: Server, steps: Sequence[Step], table: StepTable) -> None:
+        self._server, self._table = server, table
+        self.steps = {"record": steps[0], **{str(n): step for n, step in enumerate(steps[1:])}}
+        self._open = dict(self.steps)
+        self.running: set[str] = set()
+        """The targets that the server saw still running when it gave up on them."""
+
+    def take(self, event: Event) -> None:
+        """Read a `step` event. After a cut connection the first verdict stands."""
+        number, word, held, detail, running = event.padded(5)
+        if word in _VERDICTS:
+            if running == "1" and word == Status.FAILED:
+                self.running.add(number)
+            self.give(number, _VERDICTS[word], detail, held=held == "1")
+
+    def give(
+        self, number: str, status: Status, detail: str, *, held: bool = False, spared: bool = False
+    ) -> None:
+        """Settle one step, unless it is settled."""
+        if planned := self._open.pop(number, None):
+            step = replace(planned, status=status, detail=printable(detail), held=held, spared=spared)
+            # Being retired excuses a server's silence, never a daemon that is seen to run.
+            self._table.put(step if number in self.running else excuse(step, self._server))
+
+    def close(self, status: Status, detail: str) -> None:
+        """Settle all that is still open."""
+        for number in list(self._open):
+            self.give(number, status, detail or f"{self._server.name} did not report it")
+
+
+def excuse(step: Step, server: Server) -> Step:
+    """A retired server's failure is shown, but does not fail the run."""
+    if step.ok or not server.retired:
+        return step
+    return replace(step, excused=True, detail=printable(f"retired ({server.retired}): {step.detail}"))

@@ -6,10 +6,10 @@ import pytest
 
 from killswitch import plan
 from killswitch.model import Halt, Level, Role
-from killswitch.remote.folder import Folder, Note
+from killswitch.remote.state import Note, StateFolder
 from killswitch.remote.targets import Target, owner
-from killswitch.switch import hookups, undoing
-from killswitch.switch.lowering import Lowering
+from killswitch.switch.resume_plan import HaltChanges, hooks_to_undo
+from killswitch.switch.undo import leftovers, planned_steps, undo_steps
 
 OURS = owner("prod")
 
@@ -28,12 +28,12 @@ def halt(level, *assets, only=()):
 
 
 def chores(context, *notes, released=(), standing=(), leave_down=()):
-    folder = Folder(notes={one.file_name: one for one in notes}, released=set(released))
-    return undoing.chores(context, "a", folder, {"h1", "h2"}, standing, leave_down)
+    folder = StateFolder(notes={one.file_name: one for one in notes}, released=set(released))
+    return undo_steps(context, "a", folder, {"h1", "h2"}, standing, leave_down)
 
 
 def planned(found):
-    return [(step.name, step.detail) for step in undoing.steps("a", found.undos)]
+    return [(step.name, step.detail) for step in planned_steps("a", found.undos)]
 
 
 def test_a_daemon_starts_if_any_note_saw_it_running_unless_it_is_left_down(context, bot):
@@ -100,8 +100,8 @@ def test_what_left_the_inventory_waits_while_a_halt_may_cover_it(context, bot, m
 
 def test_leftovers_are_the_traces_of_halts_released_here_or_for_the_fleet(bot):
     notes = [note(bot, "here"), note(bot, "active"), note(bot, "theirs", owner=owner("staging"))]
-    folder = Folder({"fleet": halt(2)}, released={"here"}, notes={one.file_name: one for one in notes})
-    assert undoing.leftovers("prod", folder, {"fleet", "theirs", "clean"}) == {"here", "fleet"}
+    folder = StateFolder({"fleet": halt(2)}, released={"here"}, notes={one.file_name: one for one in notes})
+    assert leftovers("prod", folder, {"fleet", "theirs", "clean"}) == {"here", "fleet"}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_leftovers_are_the_traces_of_halts_released_here_or_for_the_fleet(bot):
     ],
 )
 def test_a_hook_is_due_when_no_remaining_halt_wants_its_effect(prod, going, staying, owed, due):
-    found = hookups.due(prod, Lowering(tuple(going), tuple(staying), ()), owed, plan.select(prod, ()))
+    found = hooks_to_undo(prod, HaltChanges(tuple(going), tuple(staying), ()), owed, plan.select(prod, ()))
     assert {name: (one.level, one.assets) for name, one in found.items()} == due
 
 

@@ -1,20 +1,28 @@
-"""A server's state folder, as its survey events describe it. Nothing in it is taken on trust."""
+"""A server's state folder: the records that gates read, and the undo notes. Nothing is taken on trust."""
 
+import functools
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from killswitch.model import Halt, Level
-from killswitch.remote import records
 from killswitch.remote.events import Event, decode
 from killswitch.remote.targets import Target, owner
+from killswitch.text import fold
 
+HALT_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _NOTE_NAME = re.compile(
-    rf"([0-9a-f]{{16}}|record)\.({records.HALT_ID.pattern})\.([0-9a-f]{{8}})(?:(\.up)|\.fact\.(.*))?"
+    rf"([0-9a-f]{{16}}|record)\.({HALT_ID.pattern})\.([0-9a-f]{{8}})(?:(\.up)|\.fact\.(.*))?"
 )
 BUSY = "a halt is still at work there; resume again when it has finished"
 
 Fact = tuple[str, ...]
+RECORD_VERSION = 1
+_RECORD_NAME = re.compile(rf"([1-4])-({HALT_ID.pattern})\.json")
+_RANGE = re.compile(r"(.*)\[([0-9]{1,9}):([0-9]{1,9})\]([^0-9]*)", re.DOTALL)
+_MOST_NAMES = 25_000
+_MOST_LISTED = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +56,7 @@ class Note:
 
 
 @dataclass(slots=True)
-class Folder:
+class StateFolder:
     """The halts, releases and notes on one server."""
 
     halts: dict[str, Halt] = field(default_factory=dict)
@@ -66,10 +74,10 @@ class Folder:
         self.notes[note.file_name] = known.merged(note) if known else note
 
 
-def read(events: Sequence[Event], inventory_name: str) -> Folder:
+def read_folder(events: Sequence[Event], inventory_name: str) -> StateFolder:
     """The folder that these events describe."""
     names = {event.name for event in events}
-    folder, halts = Folder(whole="listed" in names and names.isdisjoint(("unreadable", "busy"))), {}
+    folder, halts = StateFolder(whole="listed" in names and names.isdisjoint(("unreadable", "busy"))), {}
     for event in events:
         name = event.padded(1)[0]
         if event.name == "released":
@@ -78,7 +86,7 @@ def read(events: Sequence[Event], inventory_name: str) -> Folder:
             folder.faults.append(f"cannot read {name}; set sudo: true")
         elif event.name == "busy":
             folder.faults.append(BUSY)
-        elif event.name == "record" and (halt := records.decode(name, "".join(event.fields[1:]))):
+        elif event.name == "record" and (halt := decode_record(name, "".join(event.fields[1:]))):
             halts[name] = halt
         elif event.name == "record":
             folder.faults.append(f"halts/{name} is not named like a record; check it and remove it by hand")
@@ -97,7 +105,7 @@ def _note(named: re.Match[str], event: Event) -> Note:
     return replace(note, target=target, level=level, facts=tuple(filter(None, map(decode, lines))))
 
 
-def _sort_halts(folder: Folder, halts: Iterable[Halt], inventory_name: str) -> None:
+def _sort_halts(folder: StateFolder, halts: Iterable[Halt], inventory_name: str) -> None:
     marks = [folder.notes.pop(name) for name, note in list(folder.notes.items()) if note.key == "record"]
     foreign = {mark.halt_id for mark in marks if mark.owner != owner(inventory_name)}
     for halt in halts:
@@ -105,3 +113,55 @@ def _sort_halts(folder: Folder, halts: Iterable[Halt], inventory_name: str) -> N
             folder.halts[halt.id] = halt
         else:
             folder.others.append(halt)
+
+
+def encode_record(halt: Halt) -> str:
+    """Every server gets every name, so runs of names are written as ranges.
+
+    If that is still long and the halt covers the whole inventory, an empty list says so.
+    """
+    servers = fold(halt.servers, ":")
+    whole = not halt.only and len(servers) > _MOST_LISTED
+    names = {"servers": [] if whole else servers, "only": fold(halt.only, ":")}
+    return json.dumps({"version": RECORD_VERSION, **halt.to_dict(), **names}, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=64)
+def decode_record(file_name: str, text: str) -> Halt | None:
+    """The halt in a server's file, or None if the name is no record's.
+
+    As for a gate, the name decides the level, and a record that cannot be read is a halt of
+    every asset. Such a halt has no inventory and no servers.
+    """
+    if not (named := _RECORD_NAME.fullmatch(file_name)):
+        return None
+    level, halt_id = Level(int(named[1])), named[2]
+    try:
+        record = json.loads(text)
+        inventory, actor, reason, at = _texts(
+            [record[key] for key in ("inventory", "actor", "reason", "started_at")]
+        )
+        servers, only = _unfold(_texts(record["servers"])), _unfold(_texts(record.get("only", [])))
+        return Halt(halt_id, level, inventory, servers, _texts(record["assets"]), only, actor, reason, at)
+    except (ValueError, TypeError, LookupError, RecursionError):
+        assets = ("*",) if level is Level.ASSET else ()
+        return Halt(halt_id, level, "", assets=assets, reason="its record is empty or damaged")
+
+
+def _texts(values: object) -> tuple[str, ...]:
+    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        raise TypeError(values)
+    return tuple(values)
+
+
+def _unfold(names: Iterable[str]) -> tuple[str, ...]:
+    unfolded: list[str] = []
+    for name in names:
+        if not (found := _RANGE.fullmatch(name)):
+            unfolded.append(name)
+            continue
+        numbers = range(int(found[2]), int(found[3]) + 1)
+        if len(unfolded) + len(numbers) > _MOST_NAMES:
+            raise ValueError(name)
+        unfolded += [f"{found[1]}{number:0{len(found[2])}}{found[4]}" for number in numbers]
+    return tuple(unfolded)

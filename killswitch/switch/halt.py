@@ -4,19 +4,19 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from killswitch.journal import Journal
 from killswitch.model import Halt, Kind, Role, Status, Step
 from killswitch.plan import Plan, ServerPlan
-from killswitch.remote import folder, jobs, records
-from killswitch.remote.folder import Folder
-from killswitch.switch import rules
-from killswitch.switch.board import Board
-from killswitch.switch.context import Context, contained
-from killswitch.switch.stopping import Order, stop_server
+from killswitch.remote import Event, Outcome, jobs
+from killswitch.remote.state import Fact, StateFolder, encode_record, read_folder
+from killswitch.remote.targets import Target
+from killswitch.switch.active_halts import ids_by_server
+from killswitch.switch.context import Context, contained, own_fault
+from killswitch.switch.steps import StepTable, Verdicts
 
 if TYPE_CHECKING:
     from killswitch.actions.venues import Venues
@@ -29,7 +29,7 @@ _RETRY_PAUSE = 1.0
 _WITNESSES = 3
 
 
-class Halting:
+class HaltRun:
     """One halt, from its first signal to its last verdict."""
 
     def __init__(
@@ -37,13 +37,13 @@ class Halting:
         context: Context,
         halt: Halt,
         plan: Plan,
-        board: Board,
+        table: StepTable,
         venues: "Venues | None",
         active: Sequence[Halt],
     ) -> None:
-        self._context, self._halt, self._plan, self._board, self._venues = context, halt, plan, board, venues
-        self._record, self._asks = records.encode(halt), rules.ids_by_server(active)
-        self.folders: dict[str, Folder] = {}
+        self._context, self._halt, self._plan, self._table, self._venues = context, halt, plan, table, venues
+        self._record, self._asks = encode_record(halt), ids_by_server(active)
+        self.folders: dict[str, StateFolder] = {}
         self.signalled = asyncio.Event()
         """Set once the signals are out, so that slow imports cannot delay them."""
         self._released = False
@@ -54,8 +54,8 @@ class Halting:
         self._revoking: list[asyncio.Future[None]] = []
 
     async def run(self, wait: bool) -> None:
-        """Leave a verdict on the board for every step. With `wait`, retry until all are verified."""
-        self._board.expect(self._plan.steps())
+        """Leave a verdict on the table for every step. With `wait`, retry until all are verified."""
+        self._table.expect(self._plan.steps())
         try:
             if not await self._context.unless_interrupted(self._rounds(wait)) and self._revoking:
                 # The servers go on without us, but tokens are revoked only on our word.
@@ -64,7 +64,7 @@ class Halting:
         finally:
             for revoking in self._revoking:
                 revoking.cancel()
-            self._board.close(_INTERRUPTED)
+            self._table.close(_INTERRUPTED)
 
     async def _rounds(self, wait: bool) -> None:
         await self._round(self._plan.servers, self._plan.actions)
@@ -102,7 +102,7 @@ class Halting:
         outcome = await context.fleet.run(
             server, jobs.survey_job(context.site(server), (), (), [self._halt.id])
         )
-        self._released |= self._halt.id in folder.read(outcome.events, context.inventory.name).released
+        self._released |= self._halt.id in read_folder(outcome.events, context.inventory.name).released
 
     async def _round(self, servers: Sequence[ServerPlan], actions: Sequence[Step]) -> None:
         hooks = [step for step in actions if step.kind is Kind.HOOK]
@@ -143,8 +143,8 @@ class Halting:
 
     async def _stop_server(self, plan: ServerPlan) -> None:
         name = plan.server.name
-        order = Order(self._halt, self._record, self._asks.get(name, ()))
-        stopped = await stop_server(self._context, order, plan, self._board, lambda: self._heard(name))
+        encoded = EncodedHalt(self._halt, self._record, self._asks.get(name, ()))
+        stopped = await stop_server(self._context, encoded, plan, self._table, lambda: self._heard(name))
         self._heard(name)
         self._released |= stopped.released
         if stopped.folder:
@@ -156,19 +156,19 @@ class Halting:
         step = Step(Kind.HOOK, "fence", plan.server.name, Status.PLANNED)
         if not at_large:
             if plan.server.name in self._unfenced:  # A retry has reached it after all.
-                self._board.put(replace(self._board.get(step), excused=True))
+                self._table.put(replace(self._table.get(step), excused=True))
             return
-        self._board.expect([step])
+        self._table.expect([step])
         await self._act(step, functools.partial(self._cut_off, plan))
         if not self._is_ok(step):
             self._unfenced.add(plan.server.name)
             return
-        for unverified in (now for now in map(self._board.get, plan.steps()) if not now.ok):
+        for unverified in (now for now in map(self._table.get, plan.steps()) if not now.ok):
             detail = f"fenced: {unverified.detail}"
             if unverified.kind is not Kind.DAEMON:
-                self._board.put(replace(unverified, excused=True, detail=detail))
+                self._table.put(replace(unverified, excused=True, detail=detail))
             elif unverified.name in at_large:  # One that was not found there is probably running elsewhere.
-                self._board.put(replace(unverified, status=Status.DONE, held=False, detail=detail, elapsed=0))
+                self._table.put(replace(unverified, status=Status.DONE, held=False, detail=detail, elapsed=0))
 
     def _heard(self, server: str) -> None:
         if server in self._unsignalled:
@@ -187,15 +187,15 @@ class Halting:
 
     def _traders_at_large(self) -> list[str]:
         daemons = self._context.inventory.daemons
-        doubtful = (step for step in self._board.steps if step.kind is Kind.DAEMON and not self._is_ok(step))
+        doubtful = (step for step in self._table.steps if step.kind is Kind.DAEMON and not self._is_ok(step))
         return list(dict.fromkeys(step.name for step in doubtful if daemons[step.name].role is Role.TRADING))
 
     def _is_ok(self, step: Step) -> bool:
-        now = self._board.get(step)
+        now = self._table.get(step)
         return now.ok and now.status is not Status.PLANNED
 
     async def _act(self, step: Step, work: Callable[[], Awaitable[Step]]) -> None:
-        self._board.put(await contained(step, work))
+        self._table.put(await contained(step, work))
 
     async def _hook(self, step: Step) -> None:
         await self._act(step, functools.partial(self._run_hook, step.name))
@@ -224,3 +224,92 @@ class Halting:
         return await registries.revoke(
             registry, context.inventory, self._halt, context.fleet, self._tokens_due
         )
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedHalt:
+    """A halt as it is sent to each server."""
+
+    halt: Halt
+    record: str
+    ask: Sequence[str] = ()
+    """Ids of which the server should say whether it has released them."""
+
+
+@dataclass(frozen=True, slots=True)
+class ServerResult:
+    """What a server's run showed, beyond its steps."""
+
+    folder: StateFolder | None
+    """Its records, if it got as far as listing them."""
+    at_large: frozenset[str]
+    """The daemons that are running there, or may be."""
+    released: bool
+    """It has released this halt, and did nothing."""
+
+
+async def stop_server(
+    context: Context,
+    encoded: EncodedHalt,
+    plan: ServerPlan,
+    table: StepTable,
+    on_signalled: Callable[[], object] = tuple,
+) -> ServerResult:
+    """Run the halt's script there, and put a verdict for each of its steps on the table."""
+    server = plan.server
+    targets = [*(context.targets[daemon.name] for daemon in plan.daemons), *map(Target.of, plan.env_files)]
+    listener = _HaltEvents(context, encoded.halt, plan, targets, table, on_signalled)
+    try:
+        job = jobs.halt_job(
+            context.site(server), encoded.halt, encoded.record, targets, plan.gated, encoded.ask
+        )
+        outcome = await context.fleet.run(server, job, listener.take)
+    except Exception as error:
+        outcome = Outcome(error=own_fault(error))
+    listener.verdicts.close(Status.UNKNOWN, outcome.error)
+    await asyncio.gather(*listener.saving)
+    at_large = frozenset(
+        step.name
+        for number, step in listener.verdicts.steps.items()
+        if step.kind is Kind.DAEMON
+        and (number in listener.verdicts.running or table.get(step).status is Status.UNKNOWN)
+    )
+    seen = None if outcome.error else read_folder(outcome.events, context.inventory.name)
+    return ServerResult(seen, at_large, listener.released)
+
+
+class _HaltEvents:
+    def __init__(
+        self,
+        context: Context,
+        halt: Halt,
+        plan: ServerPlan,
+        targets: Sequence[Target],
+        table: StepTable,
+        on_signalled: Callable[[], object],
+    ) -> None:
+        self._context, self._halt, self._plan, self._on_signalled = context, halt, plan, on_signalled
+        self._targets = {str(n): target for n, target in enumerate(targets)}
+        self._unsaved: dict[str, tuple[Fact, ...]] = {}
+        self.verdicts = Verdicts(plan.server, list(plan.steps()), table)
+        self.saving: list[asyncio.Future[None]] = []
+        self.released = False
+
+    def take(self, event: Event) -> None:
+        first = event.padded(1)[0]
+        target = self._targets.get(first)
+        if event.name == "step":
+            self.verdicts.take(event)
+            self._on_signalled()
+        elif event.name == "spared" and target and target.name in self._plan.gated:
+            detail = f"left running: its gate refuses {', '.join(self._halt.assets)}"
+            self.verdicts.give(first, Status.DONE, detail, held=True, spared=True)
+        elif event.name == "unsaved" and target:
+            facts = self._unsaved[first] = (*self._unsaved.get(first, ()), event.fields[1:])
+            saving = self._context.keeper.keep(self._plan.server.name, self._halt, target, facts)
+            self.saving.append(asyncio.ensure_future(saving))
+        elif event.name == "lost":
+            self._context.warn(f"protected {first} on {self._plan.server.name} went down during the halt")
+        elif event.name == "refused":
+            self.released = True
+            self.verdicts.close(Status.FAILED, "a resume has already released this halt here; halt again")

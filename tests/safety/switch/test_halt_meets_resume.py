@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from killswitch import UsageError
-from killswitch.switch import guards, kept, releasing
+from killswitch.switch import guards, resume
+from killswitch.switch.pending import PendingUndo
 from tests.safety.rig import (
     DOWN,
     FULL_STOP,
@@ -133,15 +134,15 @@ async def test_a_resume_says_that_a_halt_has_overtaken_it(fleet, bot, tmp_path, 
 
 async def test_what_remains_and_what_is_owed_are_journaled_before_a_resume_acts(fleet, bot, monkeypatch):
     hooks, seen = {"flag": {"level": 3, "run": "true", "undo": "true"}}, []
-    switch, hold = switch_for(fleet, bot, hooks=hooks), releasing.hold_the_rest
+    switch, hold = switch_for(fleet, bot, hooks=hooks), resume.hold_the_rest
     await switch.halt_async(3, pin=PIN)
 
     async def look_first(*arguments):
         levels = sorted(halt.level for halt in switch.journal.active())
-        seen.append((levels, list(kept.Owed.read(switch.journal).hooks)))
+        seen.append((levels, list(PendingUndo.read(switch.journal).hooks)))
         return await hold(*arguments)
 
-    monkeypatch.setattr(releasing, "hold_the_rest", look_first)
+    monkeypatch.setattr(resume, "hold_the_rest", look_first)
     succeeded(await switch.resume_async(to=2, pin=PIN))
     assert seen == [([2, 3], ["flag"])]
 
@@ -160,6 +161,6 @@ def test_a_missed_server_is_owed_its_release_until_that_is_verified(fleet, bot):
     switch = switch_for(fleet, bot)
     with other.read_only():
         assert switch.resume().released == ()
-    assert kept.Owed.read(switch.journal).servers == {"b": [halt_id]}
+    assert PendingUndo.read(switch.journal).servers == {"b": [halt_id]}
     assert succeeded(switch.resume()).released == (halt_id,)
-    assert kept.Owed.read(switch.journal).servers == {}
+    assert PendingUndo.read(switch.journal).servers == {}

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from killswitch import plan
 from killswitch.model import Halt, Kind, Level, Status, Step
-from killswitch.remote.folder import Folder, Note
 from killswitch.remote.jobs import Undo
+from killswitch.remote.state import Note, StateFolder
 from killswitch.remote.targets import Target, owner
 from killswitch.switch.context import Context
 from killswitch.text import printable
 
 
 @dataclass(frozen=True, slots=True)
-class Chores:
+class UndoSteps:
     """One server's part of a resume."""
 
     undos: tuple[Undo, ...]
@@ -23,24 +23,24 @@ class Chores:
     """Targets that the inventory no longer has, and that a remaining halt would hold if it did."""
 
 
-def traces(inventory_name: str, folder: Folder) -> set[str]:
+def traces(inventory_name: str, folder: StateFolder) -> set[str]:
     """The ids of the halts that have a record or a note here."""
     return {*folder.halts, *(note.halt_id for note in _ours(inventory_name, folder))}
 
 
-def leftovers(inventory_name: str, folder: Folder, released: Collection[str]) -> set[str]:
+def leftovers(inventory_name: str, folder: StateFolder, released: Collection[str]) -> set[str]:
     """The traces of halts that are released."""
     return {one for one in traces(inventory_name, folder) if one in released or one in folder.released}
 
 
-def chores(
+def undo_steps(
     context: Context,
     server: str,
-    folder: Folder,
+    folder: StateFolder,
     ids: Collection[str],
     standing: Sequence[Halt],
     leave_down: Collection[str] = (),
-) -> Chores:
+) -> UndoSteps:
     """The targets whose last hold goes once `ids` are released, with the `standing` halts left there."""
     known = {target.key: target for target in declared(context, server)}
     names = {target.name for target in known.values()}
@@ -53,7 +53,7 @@ def chores(
         if target and (trusted := [note for note in notes if note.trusted]):
             undos.append(_undo(target, trusted, leave_down))
     undos.sort(key=lambda undo: undo.target.key not in known)
-    return Chores(tuple(_told_apart(undos)), tuple(faults), tuple(waiting))
+    return UndoSteps(tuple(_told_apart(undos)), tuple(faults), tuple(waiting))
 
 
 def declared(context: Context, server: str) -> list[Target]:
@@ -69,7 +69,7 @@ def is_covered(target: Target, halts: Sequence[Halt]) -> bool:
     return any(plan.reaches(halt.level, target.role) for halt in halts)
 
 
-def steps(server: str, undos: Sequence[Undo]) -> Iterator[Step]:
+def planned_steps(server: str, undos: Sequence[Undo]) -> Iterator[Step]:
     """The planned step of each undo."""
     for undo in undos:
         stays = undo.target.kind is Kind.DAEMON and (undo.forget or not undo.running)
@@ -78,13 +78,13 @@ def steps(server: str, undos: Sequence[Undo]) -> Iterator[Step]:
         )
 
 
-def _ours(inventory_name: str, folder: Folder) -> list[Note]:
+def _ours(inventory_name: str, folder: StateFolder) -> list[Note]:
     mine = owner(inventory_name)
     return [note for note in folder.notes.values() if note.owner == mine]
 
 
 def _freed(
-    inventory_name: str, folder: Folder, ids: Collection[str], known: Mapping[str, Target]
+    inventory_name: str, folder: StateFolder, ids: Collection[str], known: Mapping[str, Target]
 ) -> Iterator[tuple[Target | None, list[Note]]]:
     """Each target on which `ids` have the last hold, with all its notes, oldest first."""
     by_key: dict[str, list[Note]] = {}

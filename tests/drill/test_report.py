@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from playwright.sync_api import sync_playwright
 
-from killswitch.drill.masking import masked
+from killswitch.drill.checks import masked
 from tests.drill.asking import QUICK, drill, entry, live
 from tests.fleet import Controller, needs
 from tests.fleet.firm import Firm

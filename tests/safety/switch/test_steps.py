@@ -7,8 +7,7 @@ import pytest
 
 from killswitch.model import Kind, Status, Step
 from killswitch.remote import Event
-from killswitch.switch.board import Board, summary
-from killswitch.switch.verdicts import Verdicts
+from killswitch.switch.steps import StepTable, Verdicts, summary
 
 RECORD = Step(Kind.RECORD, "halt record", "a", Status.PLANNED)
 BOT = Step(Kind.DAEMON, "bot", "a", Status.PLANNED)
@@ -24,7 +23,7 @@ BOT = Step(Kind.DAEMON, "bot", "a", Status.PLANNED)
     ],
 )
 def test_the_latest_word_stands_unless_it_hides_what_the_run_did(first, second, kept):
-    board = Board()
+    board = StepTable()
     for word in (first, second):
         board.put(replace(BOT, status=Status(word)))
     board.expect([BOT])
@@ -33,7 +32,7 @@ def test_the_latest_word_stands_unless_it_hides_what_the_run_did(first, second, 
 
 def test_what_has_not_reported_is_unknown_and_is_streamed_with_its_time():
     seen, began = [], time.monotonic()
-    board = Board(seen.append)
+    board = StepTable(seen.append)
     board.expect([RECORD, BOT])
     board.put(replace(RECORD, status=Status.DONE, elapsed=1e9))
     board.close("why")
@@ -57,7 +56,7 @@ def test_the_summary_counts_what_went_wrong(words, said):
 
 
 def verdict(server, *events, error=""):
-    board = Board()
+    board = StepTable()
     verdicts = Verdicts(server, [RECORD, BOT], board)
     for fields in events:
         verdicts.take(Event("step", fields))

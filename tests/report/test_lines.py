@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from killswitch.model import Level
-from killswitch.report.commands import Commands, halt_words, join, short_path
-from killswitch.report.lines import Line, plain, rows
+from killswitch.report.lines import CommandLine, Line, halt_words, join, plain, rows, short_path
 from killswitch.report.log import audit_lines, timeline_lines
 from tests.fleet import needs
 
@@ -36,7 +35,7 @@ def test_a_pasted_command_gives_the_shell_the_same_words(tmp_path):
 
 
 def test_an_asset_that_looks_like_an_option_stays_an_asset():
-    spelled = Commands().spell(*halt_words(Level.ASSET, ["-X"]), flags=["--wait"])
+    spelled = CommandLine().spell(*halt_words(Level.ASSET, ["-X"]), flags=["--wait"])
 
     assert spelled == "killswitch halt asset --wait -- -X"
 

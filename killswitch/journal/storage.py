@@ -1,15 +1,22 @@
-"""The journal's SQLite file: stamped facts, of which the latest for each key counts.
+"""Where the journal is stored: a SQLite file, in its own folder or in a spare in the temp folder.
 
-Stamps let two files be read as one, and be merged in any order or twice.
+The latest row for each key counts, so two files can be read as one, and merged in any order or twice.
 """
 
 import contextlib
+import hashlib
 import os
+import re
 import sqlite3
+import stat
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
+
+from killswitch.text import seconds
 
 T = TypeVar("T")
 
@@ -26,8 +33,11 @@ _READ = "SELECT CAST(space AS TEXT), CAST(key AS TEXT), CAST(value AS TEXT), CAS
 _WRITE = """INSERT INTO facts (space, key, value, stamp) VALUES (?, ?, ?, ?) ON CONFLICT (space, key)
     DO UPDATE SET value = excluded.value, stamp = excluded.stamp WHERE excluded.stamp > stamp"""
 
+PATIENCE = 3.0
+"""How long a disk may stay silent before its folder is given up."""
 
-class Fact(NamedTuple):
+
+class Row(NamedTuple):
     """`key` and `value` are JSON. No value means that the key was deleted."""
 
     space: str
@@ -36,7 +46,7 @@ class Fact(NamedTuple):
     stamp: int
 
 
-class FactFile:
+class JournalFile:
     """Reads and writes the file in a given folder, and sets a damaged one aside."""
 
     def __init__(self, warn: Callable[[str], None], *, last_resort: bool) -> None:
@@ -44,12 +54,12 @@ class FactFile:
         self._waits = (2 * LOCK_WAIT, 2 * LOCK_WAIT) if last_resort else (LOCK_WAIT, 0.01)
         self._locked_until = 0.0
 
-    def read(self, folder: str, **equal: str) -> list[Fact]:
+    def read(self, folder: str, **equal: str) -> list[Row]:
         """The facts whose columns have the given values."""
         query = " AND ".join([f"{_READ} WHERE stamp NOT NULL", *(f"{name} = :{name}" for name in equal)])
 
-        def select(db: sqlite3.Connection) -> list[Fact]:
-            return [Fact(*row) for row in db.execute(query, equal)] if _version(db) else []
+        def select(db: sqlite3.Connection) -> list[Row]:
+            return [Row(*row) for row in db.execute(query, equal)] if _version(db) else []
 
         path = os.path.join(folder, FILE)
         try:
@@ -59,7 +69,7 @@ class FactFile:
             with _connect(path, "immutable=1", 0) as db:
                 return select(db)
 
-    def write(self, folder: str, facts: Sequence[Fact], *, flush: bool = True) -> None:
+    def write(self, folder: str, facts: Sequence[Row], *, flush: bool = True) -> None:
         """Store all of `facts` or none. Without `flush` they survive a crash, but not a power cut."""
 
         def insert(db: sqlite3.Connection) -> None:
@@ -76,7 +86,7 @@ class FactFile:
 
         self._use(os.path.join(folder, FILE), insert, create=True)
 
-    def forget(self, folder: str, facts: Sequence[Fact]) -> None:
+    def forget(self, folder: str, facts: Sequence[Row]) -> None:
         """Drop facts that are now stored elsewhere, unless they have changed since."""
 
         def delete(db: sqlite3.Connection) -> None:
@@ -139,3 +149,72 @@ def _version(db: sqlite3.Connection) -> int:
     if version > VERSION:
         raise ValueError(f"it has format {version}, from a newer killswitch, and is left as it is")
     return version
+
+
+def folder_name(inventory_name: str) -> str:
+    """A file name that no other inventory shares, even on a disk that ignores letter case."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", inventory_name):
+        return inventory_name
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', inventory_name)[:40]}+{_digest(inventory_name)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+class HomeFolder:
+    """A private folder, made when it is first written to."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._turn = threading.Lock()
+        self._stuck: Future[Any] | None = None
+
+    def visit(self, work: Callable[[str], T], *, create: bool) -> T:
+        """Call `work` with the folder. On a hung disk, raise TimeoutError rather than hang too."""
+        if self._stuck is None or self._stuck.done():
+            outcome: Future[T] = Future()
+            threading.Thread(target=self._work, args=(work, create, outcome), daemon=True).start()
+            try:
+                return outcome.result(PATIENCE)
+            except TimeoutError:
+                self._stuck = outcome
+        raise TimeoutError(f"no answer from the disk in {seconds(PATIENCE)}")
+
+    def _work(self, work: Callable[[str], T], create: bool, outcome: "Future[T]") -> None:
+        try:
+            with self._turn:
+                self._prepare(create)
+                outcome.set_result(work(self.folder))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    def _prepare(self, create: bool) -> None:
+        if create:
+            os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+
+
+class SpareFolder(HomeFolder):
+    """Where the next run will look for what could not be stored in `home`."""
+
+    def __init__(self, home: str) -> None:
+        temp = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+        self._first_choice = os.path.join(temp, f"killswitch-{os.geteuid()}-{_digest(home)}")
+        super().__init__(self._first_choice)
+
+    def _prepare(self, create: bool) -> None:
+        # Anyone can take a name in the temp folder, to read our log or to plant a released id.
+        self.folder, taken = self._first_choice, 0
+        while not self._is_ours(create):
+            taken += 1
+            self.folder = f"{self._first_choice}.{taken}"
+
+    def _is_ours(self, create: bool) -> bool:
+        try:
+            if create:
+                os.mkdir(self.folder, 0o700)
+        except FileExistsError:
+            pass
+        found = os.lstat(self.folder)
+        return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from killswitch.journal import Journal, facts, places
+from killswitch.journal import Journal
 from killswitch.model import Halt, Level
 
 ODD = "a'b\"\n$(c)\0\udcff é"
@@ -226,14 +226,15 @@ def test_a_damaged_journal_is_kept_aside_and_a_new_one_started(root, damage, fir
 def test_the_slower_of_two_runs_that_saw_the_damage_keeps_the_new_journal(root, monkeypatch):
     (root / "prod").mkdir(parents=True)
     (root / "prod/journal.sqlite").write_text("garbage " * 600)
-    set_aside = facts.FactFile._set_aside
+    connect = sqlite3.connect
 
-    def overtaken(*arguments):
-        monkeypatch.setattr(facts.FactFile, "_set_aside", set_aside)
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(sqlite3, "connect", connect)
+        damaged = connect(*arguments, **options)
         Journal("prod").add(halt("faster"))
-        set_aside(*arguments)
+        return damaged
 
-    monkeypatch.setattr(facts.FactFile, "_set_aside", overtaken)
+    monkeypatch.setattr(sqlite3, "connect", overtaken)
     Journal("prod").add(halt("slower"))
     assert sorted(ids()) == ["faster", "slower"]
 
@@ -283,7 +284,7 @@ def test_a_hung_disk_is_asked_once_and_used_again_when_it_answers(root, monkeypa
     journal = Journal("prod")
     with monkeypatch.context() as patch:
         patch.setattr(os, "makedirs", hang)
-        patch.setattr(places, "PATIENCE", 0.3)
+        patch.setattr("killswitch.journal.storage.PATIENCE", 0.3)
         assert not journal.add(halt("a"))
     assert not journal.add(halt("b"))
     assert "no answer from the disk" in journal.warnings[0]

@@ -10,7 +10,7 @@ from typing import Any
 
 from killswitch.journal import Journal
 from killswitch.model import Halt, Level
-from killswitch.remote.folder import Fact, Note
+from killswitch.remote.state import Fact, Note
 from killswitch.remote.targets import Target, owner
 
 _VERSION = 1
@@ -43,7 +43,7 @@ class NoteKeeper:
                 await self._ask_journal(lambda journal: journal.update(_NOTES, batch))
 
 
-def notes(journal: Journal) -> dict[str, tuple[str, Note]]:
+def kept_notes(journal: Journal) -> dict[str, tuple[str, Note]]:
     """Each kept note that can be read, with its server, under its key in the journal."""
     found = {}
     for key, stored in journal.items(_NOTES).items():
@@ -63,12 +63,12 @@ def _note(stored: Any, target: Target, level: Level) -> Note:
 
 def drop_notes(journal: Journal, undone: Collection[tuple[str, str]]) -> None:
     """Forget the notes whose undo was verified, each named by its server and file name."""
-    keys = [key for key, (server, note) in notes(journal).items() if (server, note.file_name) in undone]
+    keys = [key for key, (server, note) in kept_notes(journal).items() if (server, note.file_name) in undone]
     journal.update(_NOTES, dict.fromkeys(keys))
 
 
 @dataclass
-class Owed:
+class PendingUndo:
     """What no server's notes can show of an unfinished resume."""
 
     servers: dict[str, list[str]] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class Owed:
     """The hooks to undo, each with the halt that ran it."""
 
     @classmethod
-    def read(cls, journal: Journal) -> "Owed":
+    def read(cls, journal: Journal) -> "PendingUndo":
         """What the journal has, or nothing if that cannot be read."""
         with contextlib.suppress(*_DAMAGE):
             stored = journal.items(_OWED)["owed"]
