@@ -107,19 +107,22 @@ class _Attempt:
 
     def _request(self, call: HookCall, method: str) -> _Answer:
         """No message here holds the address, a header or the answer: any of them may be a secret."""
+        from killswitch import http_client  # 20 ms, which a halt without HTTP hooks need not wait for.
+
         details = {"schema": SCHEMA, "action": self.action, "hook": self.hook.name, **self._details()}
         body = call.body if call.body is not None or method == "GET" else details
+        data = None if body is None else json.dumps(body).encode()
+        wanted = 0 if call.expect is None else _ANSWER_BYTES
+        assert call.url
         try:
-            code, answer = _send(call, method, body, self.timeout + 1)
-        except MissingSecret as error:
+            headers = {name: value.reveal() for name, value in call.headers.items()}
+            code, _, answer = http_client.send(
+                method, call.url.reveal(), headers, data, self.timeout + 1, wanted
+            )
+        except (MissingSecret, http_client.InvalidRequest) as error:
             return _Answer(Status.FAILED, f"was not sent: {error}")
-        except _Unsendable:
-            return _Answer(Status.FAILED, "was not sent: its url or a header is not valid; check them")
-        except Exception as error:
-            reason = getattr(error, "reason", error)
-            cause = getattr(reason, "strerror", None) or type(reason).__name__
-            refused = isinstance(reason, ConnectionRefusedError)
-            return _Answer(Status.FAILED if refused else Status.UNKNOWN, f"got no answer ({cause})")
+        except http_client.NoAnswer as error:
+            return _Answer(Status.FAILED if error.refused else Status.UNKNOWN, f"got no answer ({error})")
         if code // 100 != 2:
             return _Answer(Status.FAILED, f"got HTTP {code}")
         if call.expect is not None and not _fits(_parsed(answer), call.expect):
@@ -130,33 +133,6 @@ class _Attempt:
         halt = self.halt.to_dict()
         shown = ("inventory", "level", "assets", "actor", "reason", "started_at")
         return {"halt_id": halt["id"], **{key: halt[key] for key in shown}}
-
-
-class _Unsendable(Exception):
-    pass
-
-
-def _send(call: HookCall, method: str, body: object, timeout: float) -> tuple[int, bytes]:
-    """urllib, because aiohttp alone would take a third of a `before` hook's time to load."""
-    import http.client
-    import urllib.request as web
-
-    assert call.url
-    url = call.url.reveal().strip()
-    if not url.lower().startswith(("http://", "https://")):
-        raise _Unsendable
-    headers = {"Content-Type": "application/json", "User-Agent": "killswitch"}
-    headers |= {name: value.reveal().strip() for name, value in call.headers.items()}
-    data = None if body is None else json.dumps(body).encode()
-    # No redirects: one would turn a POST into a GET of a login page, and that into a success.
-    opener = web.OpenerDirector()
-    for handler in (web.ProxyHandler(), web.HTTPSHandler() if url[4] in "sS" else web.HTTPHandler()):
-        opener.add_handler(handler)
-    try:
-        with opener.open(web.Request(url, data, headers, method=method), timeout=timeout) as answer:
-            return answer.status, answer.read(_ANSWER_BYTES) if call.expect is not None else b""
-    except (ValueError, http.client.InvalidURL):
-        raise _Unsendable from None
 
 
 def _parsed(answer: bytes) -> object:

@@ -1,9 +1,13 @@
-"""Which halt an alert asks for. Pure, so that `alerts test` and `serve` cannot disagree."""
+"""Which halt an alert asks for, and what its sender is told.
+
+It is pure, so that `alerts test` and `serve` cannot disagree.
+"""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any, Self
 
-from killswitch.alerts.payloads import Alert
+from killswitch.alerts.senders import Alert
 from killswitch.assets import normalise
 from killswitch.inventory.sections.serve import AlertRule, Alerts
 from killswitch.model import Level
@@ -13,7 +17,7 @@ _LONGEST_ASSET = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class AlertHalt:
     """The halt that one rule asks for."""
 
     rule: str
@@ -28,12 +32,12 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Ruling:
+class Decision:
     """What the rules make of one alert."""
 
     alert: Alert
-    order: Order | None = None
-    trials: tuple[Order, ...] = ()
+    halt: AlertHalt | None = None
+    trials: tuple[AlertHalt, ...] = ()
     """From `dry_run` rules. They hide no later rule, so trying one cannot switch off a real halt."""
     flaws: tuple[str, ...] = ()
     """Rules that fit but could not be followed."""
@@ -44,9 +48,9 @@ class Ruling:
         return self.alert.harmless or "; ".join(self.flaws) or "no rule fits it"
 
 
-def judge(alerts: Alerts, source: str, alert: Alert) -> Ruling:
+def judge(alerts: Alerts, source: str, alert: Alert) -> Decision:
     """Follow the first rule that fits and can be followed."""
-    trials: list[Order] = []
+    trials: list[AlertHalt] = []
     flaws: list[str] = []
     for number, rule in enumerate(() if alert.harmless else alerts.rules, 1):
         if not _fits(rule, source, alert):
@@ -56,13 +60,13 @@ def judge(alerts: Alerts, source: str, alert: Alert) -> Ruling:
         if rule.asset_label and not _is_asset(asset):
             flaws.append(f"rule {name} fits, but the label {printable(rule.asset_label)} names no asset")
             continue
-        order = Order(
+        halt = AlertHalt(
             name, rule.halt, rule.assets or ((asset,) if rule.asset_label else ()), rule.only, rule.dry_run
         )
         if not rule.dry_run:
-            return Ruling(alert, order, tuple(trials), tuple(flaws))
-        trials.append(order)
-    return Ruling(alert, None, tuple(trials), tuple(flaws))
+            return Decision(alert, halt, tuple(trials), tuple(flaws))
+        trials.append(halt)
+    return Decision(alert, None, tuple(trials), tuple(flaws))
 
 
 def _fits(rule: AlertRule, source: str, alert: Alert) -> bool:
@@ -79,3 +83,65 @@ def _like(pattern: str, value: str) -> bool:
 
 def _is_asset(text: str) -> bool:
     return bool(normalise(text)) and text.isprintable() and len(text) <= _LONGEST_ASSET
+
+
+_MOST_LISTED = 100
+
+
+@dataclass(frozen=True, slots=True)
+class AlertOutcome:
+    """`word` is halt, duplicate, resumed, dry_run, ignored or failed."""
+
+    alert: str
+    word: str
+    halt: AlertHalt | None = None
+    detail: str = ""
+    halt_id: str | None = None
+
+    @classmethod
+    def offline(cls, decision: Decision) -> Self:
+        """What the rules alone say, with no memory of earlier firings."""
+        if halt := decision.halt or next(iter(decision.trials), None):
+            return cls(decision.alert.name, "dry_run" if halt.dry_run else "halt", halt)
+        return cls(decision.alert.name, "ignored", detail=decision.why_not)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As the JSON shows it."""
+        halt = self.halt
+        return {
+            "alert": self.alert,
+            "outcome": self.word,
+            "rule": halt.rule if halt else None,
+            "level": int(halt.level) if halt else 0,
+            "assets": list(halt.assets) if halt else [],
+            "only": list(halt.only) if halt else [],
+            "halt_id": self.halt_id,
+            "detail": self.detail,
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """The answer to one delivery."""
+
+    outcomes: tuple[AlertOutcome, ...]
+    sound: bool
+    """Every halt that it asks for has begun and is in the journal."""
+    truncated: int = 0
+
+    @property
+    def status(self) -> int:
+        """The HTTP status. Senders retry a 503, and nothing else here."""
+        if not self.sound:
+            return 503
+        return 202 if any(outcome.word == "halt" for outcome in self.outcomes) else 200
+
+    def to_dict(self) -> dict[str, Any]:
+        """The body, with the alerts that did something first."""
+        listed = sorted(self.outcomes, key=lambda outcome: outcome.word == "ignored")[:_MOST_LISTED]
+        failure = next((outcome.detail for outcome in self.outcomes if outcome.word == "failed"), None)
+        return {
+            "error": None if self.sound else failure or "the halt is going ahead, but is not in the journal",
+            "alerts": [outcome.to_dict() for outcome in listed],
+            "truncated": self.truncated,
+        }

@@ -1,15 +1,125 @@
-"""`killswitch agent`."""
+"""`killswitch agent`: puts a request to one agent's gate folder, and shows the reply."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
-from killswitch.cli._agent_requests import local_journal, lock_time, put
-from killswitch.cli._command import Handler, epilog, reason_option, shared_options, subcommand
-from killswitch.cli._invocation import Invocation
+from killswitch.agents import claude_settings, operate
+from killswitch.cli.invocation import Invocation
+from killswitch.cli.options import Handler, epilog, reason_option, shared_options, subcommand
 from killswitch.identity import login
+from killswitch.inventory import InventoryError, find, load
+from killswitch.inventory.fields import duration
+from killswitch.journal import Journal
+from killswitch.model import UsageError
 from killswitch.report.lines import Line, Tone
+
+Row = dict[str, Any]
+_PLACE = ("server", "user", "gate_dir")
+
+
+def _put(run: Invocation, operation: str, options: dict[str, Any]) -> int:
+    """Carry the request out, print its result and return the exit code."""
+
+    for name, value in options.items():
+        if name != "reason" and isinstance(value, str) and not value.strip():
+            raise UsageError(f"the {name.replace('_', ' ')} is blank; is a shell variable unset?")
+    place = {name: options.pop(name) for name in _PLACE}
+    inventory = run.load() if place["server"] else None
+    journal, warnings = (Journal(inventory.name), []) if inventory else _local_journal(run)
+    result = run.consult(
+        lambda: operate(operation, options, actor=login(), journal=journal, inventory=inventory, **place)
+    )
+    result["warnings"] += warnings
+    run.report(result, _lines(run, result, place))
+    return int(not result["success"])
+
+
+def _local_journal(run: Invocation) -> tuple[Journal, list[str]]:
+    """The inventory's journal. An agent's machine often has no inventory, and a broken one blocks no stop."""
+
+    try:
+        path = find(run.inventory_path)[0]
+    except InventoryError:
+        return Journal("local"), []
+    try:
+        return Journal(load(path).name), []
+    except InventoryError:
+        return Journal("local"), [f"{path} cannot be used, so this is logged under the name `local`"]
+
+
+def _lock_time(_: click.Context, __: click.Parameter, text: str) -> float:
+    """Seconds, from `90s`, `2h` or `7d`."""
+
+    try:
+        seconds = duration(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if not seconds:
+        raise click.BadParameter("a lock of no time locks nothing; write a time such as 2h")
+    return seconds
+
+
+def _lines(run: Invocation, result: Row, place: Row) -> Iterator[Line]:
+    if result["operation"] in _LISTS:
+        name, show = _LISTS[result["operation"]]
+        for row in result[name]:
+            first, *rest = show(row)
+            whose = f"  ({row['user']})" if len(result["folders"]) > 1 else ""
+            yield from (first._replace(text=first.text + whose), *rest)
+        if result["success"] and not result[name]:
+            folders = ", ".join(folder["gate_dir"] for folder in result["folders"])
+            yield Line(f"No {name}" + (f" in {folders}" if folders else ""))
+    yield from (Line(f"Warning: {warning}", Tone.WARN) for warning in result["warnings"])
+    if result["message"]:
+        yield Line(result["message"], Tone.GOOD)
+    if result["error"]:
+        yield Line(f"FAILED: {result['error']}", Tone.BAD)
+    if result.get("questions"):
+        flags = [
+            word for name in _PLACE if place[name] for word in ("--" + name.replace("_", "-"), place[name])
+        ]
+        words = ("agent", "answer", result["questions"][0]["id"], "TEXT")
+        yield Line(f"Next: {run.commands.spell(*words, flags=flags)}", whole=True)
+
+
+def _session_lines(row: Row) -> Iterator[Line]:
+    state = "STOPPED" if row["stopped"] else (row["status"] or "").replace("_", " ") or "seen"
+    yield Line(f"{row['session_id']}  {state}", Tone.BAD if row["stopped"] else Tone.STRONG)
+    if row["stop"]:
+        yield Line(f"  {row['stop']}")
+    if row["queued"]:
+        yield Line(f"  messages not yet delivered: {row['queued']}")
+    if row["last_seen"]:
+        yield Line(f"  last check {row['last_seen']}")
+
+
+def _question(row: Row) -> Iterator[Line]:
+    yield Line(f"{row['id']}  {row['session_id']}", Tone.STRONG)
+    yield from (Line(f"  {line}") for line in (*row["question"].splitlines(), *row["context"].splitlines()))
+    yield from (Line(f"  - {choice}") for choice in row["choices"])
+
+
+def _lock(row: Row) -> Iterator[Line]:
+    yield Line(row["entity"], Tone.STRONG)
+    until = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(row["locked_until"]))
+    yield Line(f"  until {until}" + (f": {row['reason']}" if row["reason"] else ""))
+
+
+def _refusal(row: Row) -> Iterator[Line]:
+    yield Line(f"{row['act']} {row['target']}", Tone.STRONG)
+    yield Line(f"  {row['refused_at']} by {row['rule']}" + (f" in {row['layer']}" if row["layer"] else ""))
+
+
+_LISTS: dict[str, tuple[str, Callable[[Row], Iterator[Line]]]] = {
+    "list": ("sessions", _session_lines),
+    "questions": ("questions", _question),
+    "locks": ("locks", _lock),
+    "refusals": ("refusals", _refusal),
+}
+
 
 agent = click.Group(
     "agent",
@@ -27,7 +137,7 @@ agent.add_command(hands_off)
 
 _session = click.argument("session_id", metavar="SESSION")
 _for = click.option(
-    "--for", "seconds", default="24h", metavar="TIME", callback=lock_time, help="How long to lock (24h)."
+    "--for", "seconds", default="24h", metavar="TIME", callback=_lock_time, help="How long to lock (24h)."
 )
 
 
@@ -49,7 +159,7 @@ def _request(name: str, parent: click.Group = agent) -> Callable[[Handler], clic
 @_request("list")
 def list_sessions(run: Invocation, **options: Any) -> int:
     """Show the sessions and their state."""
-    return put(run, "list", options)
+    return _put(run, "list", options)
 
 
 @_request("stop")
@@ -59,14 +169,14 @@ def list_sessions(run: Invocation, **options: Any) -> int:
 @_for
 def stop(run: Invocation, **options: Any) -> int:
     """Stop a session and its descendants."""
-    return put(run, "stop", options)
+    return _put(run, "stop", options)
 
 
 @_request("clear")
 @_session
 def clear(run: Invocation, **options: Any) -> int:
     """Lift a session's stop, never a halt."""
-    return put(run, "clear", options)
+    return _put(run, "clear", options)
 
 
 @_request("steer")
@@ -74,21 +184,21 @@ def clear(run: Invocation, **options: Any) -> int:
 @click.argument("message", nargs=-1, required=True)
 def steer(run: Invocation, message: tuple[str, ...], **options: Any) -> int:
     """Send words to a turn's next step."""
-    return put(run, "steer", {**options, "message": " ".join(message)})
+    return _put(run, "steer", {**options, "message": " ".join(message)})
 
 
 @_request("interrupt")
 @_session
 def interrupt(run: Invocation, **options: Any) -> int:
     """End a turn after the step under way."""
-    return put(run, "interrupt", options)
+    return _put(run, "interrupt", options)
 
 
 @_request("questions")
 @click.argument("session_id", metavar="[SESSION]", required=False)
 def questions(run: Invocation, **options: Any) -> int:
     """Show the questions that await a person."""
-    return put(run, "questions", options)
+    return _put(run, "questions", options)
 
 
 @_request("answer")
@@ -98,7 +208,7 @@ def questions(run: Invocation, **options: Any) -> int:
 @click.option("--run", "run_id", type=int, metavar="ID", help="Refuse if another run asked it.")
 def answer(run: Invocation, text: tuple[str, ...], run_id: int | None, **options: Any) -> int:
     """Answer a question. It permits nothing."""
-    return put(run, "answer", {**options, "text": " ".join(text), "run": run_id})
+    return _put(run, "answer", {**options, "text": " ".join(text), "run": run_id})
 
 
 @_request("approve")
@@ -107,20 +217,20 @@ def answer(run: Invocation, text: tuple[str, ...], run_id: int | None, **options
 @click.option("--act", type=click.Choice(["net", "read", "write", "exec", "tool"]), default="net")
 def approve(run: Invocation, **options: Any) -> int:
     """Consent to one target for one session."""
-    return put(run, "approve", options)
+    return _put(run, "approve", options)
 
 
 @_request("refusals")
 @_session
 def refusals(run: Invocation, **options: Any) -> int:
     """Show what a session's policy refused."""
-    return put(run, "refusals", options)
+    return _put(run, "refusals", options)
 
 
 @_request("list", hands_off)
 def list_locks(run: Invocation, **options: Any) -> int:
     """Show the locks."""
-    return put(run, "locks", options)
+    return _put(run, "locks", options)
 
 
 @_request("add", hands_off)
@@ -129,14 +239,14 @@ def list_locks(run: Invocation, **options: Any) -> int:
 @_for
 def add_lock(run: Invocation, **options: Any) -> int:
     """Lock an entity for a while."""
-    return put(run, "lock", options)
+    return _put(run, "lock", options)
 
 
 @_request("remove", hands_off)
 @click.argument("entity")
 def remove_lock(run: Invocation, **options: Any) -> int:
     """Lift a lock early."""
-    return put(run, "unlock", options)
+    return _put(run, "unlock", options)
 
 
 @subcommand("install-hook", parent=agent)
@@ -146,13 +256,12 @@ def install_hook(run: Invocation, settings: str | None) -> None:
 
     Adds a PreToolUse hook to SETTINGS (~/.claude/settings.json) and keeps what is there.
     """
-    from killswitch.agents import claude_settings
 
     path = claude_settings.default_path() if settings is None else settings
     command = claude_settings.hook_command()
     changed, warnings = claude_settings.install(path, command)
     outcome = {"success": True, "settings": path, "command": command, "changed": changed}
-    journal, _ = local_journal(run)
+    journal, _ = _local_journal(run)
     journal.audit("agent", operation="install-hook", actor=login(), **outcome)
     warnings += journal.take_warnings()
     done = f"Added the hook to {path}; restart Claude Code" if changed else f"The hook is already in {path}"

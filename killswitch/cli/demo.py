@@ -5,17 +5,15 @@ import json
 import shlex
 import signal
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import click
 
-from killswitch.cli._command import subcommand
-from killswitch.cli._invocation import Invocation
-from killswitch.cli._screen import STDERR, STDOUT
+from killswitch.cli.invocation import Invocation
+from killswitch.cli.options import subcommand
+from killswitch.cli.terminal import STDERR, STDOUT
+from killswitch.demo.tour import DemoError, Tour, running
+from killswitch.demo.world import KEPT_HOURS, PIN, World
 from killswitch.report.lines import Line, Tone
-
-if TYPE_CHECKING:
-    from killswitch.demo.world import World
 
 _TO_TRY = (
     "status",
@@ -40,7 +38,6 @@ def demo(run: Invocation, keep: bool) -> int:
     Starts three SSH servers on loopback with real processes, takes them through the four levels,
     resumes and cleans up. It needs no root and no configuration, and touches nothing of yours.
     """
-    from killswitch.demo.tour import DemoError, Tour, running
 
     def show(lines: Iterable[Line]) -> None:
         run.screen.show(lines)
@@ -78,8 +75,7 @@ def _stopping_once() -> Iterator[None]:
         yield
 
 
-def _invitation(world: "World", page: dict[str, str]) -> list[Line]:
-    from killswitch.demo.world import KEPT_HOURS, PIN
+def _invitation(world: World, page: dict[str, str]) -> list[Line]:
 
     launcher = shlex.quote(str(world.launcher))
     return [

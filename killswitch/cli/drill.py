@@ -2,26 +2,28 @@
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import click
 
-from killswitch.cli import _complete
-from killswitch.cli._command import reason_option, subcommand
-from killswitch.cli._invocation import Invocation, Refused
+from killswitch import plan
+from killswitch.cli.invocation import Invocation, NotAllowed
+from killswitch.cli.options import asset_names, level_words, reason_option, subcommand
+from killswitch.drill.checks import check_hosts
+from killswitch.drill.report import DOING, all_warnings, drill_lines, html_page, junit_xml
+from killswitch.drill.result import DrillResult, Stage
+from killswitch.drill.run import NOT_ALLOWED, Drill, obstacle, refuse, run_drill
+from killswitch.init.ansible import unknown_hosts
+from killswitch.inventory.fields import duration
 from killswitch.model import Level, UsageError
 from killswitch.report.lines import Line, Tone, halt_words, short_path
+from killswitch.report.result import preview_lines
+from killswitch.switch import requests
 from killswitch.text import printable
-
-if TYPE_CHECKING:
-    from killswitch.drill.result import DrillResult, Stage
-    from killswitch.drill.run import Drill
 
 _WATCH = 3.0
 
 
 def _seconds(text: str) -> float:
-    from killswitch.inventory.fields import duration
 
     return duration(f"{text}s" if text.replace(".", "", 1).isdigit() else text)
 
@@ -35,8 +37,8 @@ def _seconds(text: str) -> float:
     killswitch drill trading --live
     """
 )
-@click.argument("word", metavar="[LEVEL]", default="all", shell_complete=_complete.levels)
-@click.argument("assets", metavar="[ASSET]...", nargs=-1, shell_complete=_complete.asset_names)
+@click.argument("word", metavar="[LEVEL]", default="all", shell_complete=level_words)
+@click.argument("assets", metavar="[ASSET]...", nargs=-1, shell_complete=asset_names)
 @click.option("--live", is_flag=True, help="Really halt, then resume. Needs live_drills: true.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before a live drill.")
 @click.option("--confirm", metavar="PHRASE", help="The phrase for a live full stop, in place of the prompt.")
@@ -71,8 +73,6 @@ def drill(
     Connects to everything that a halt up to LEVEL (default: all) will need, and says what would fail
     and how to fix it. It changes nothing, unless --live is given.
     """
-    from killswitch.drill.run import Drill
-    from killswitch.switch import requests
 
     level = Level.parse(word)
     if watch is not None and not live:
@@ -112,51 +112,44 @@ def _check_outputs(paths: list[str], inputs: list[str | None]) -> None:
             raise UsageError(f"{path!r} cannot be written; name a file in a folder that you may write in")
 
 
-def _compared(asked: "Drill", ansible: str) -> "Drill":
-    from killswitch.drill.checks import check_hosts
-    from killswitch.init.ansible import unknown_hosts
+def _compared(asked: Drill, ansible: str) -> Drill:
 
     hosts, unread = unknown_hosts(ansible, asked.inventory)
     warnings = [*asked.warnings, *(f"not read from {ansible}: {note}" for note in unread)]
     return replace(asked, found=check_hosts(hosts, ansible), warnings=warnings)
 
 
-def _run(run: Invocation, asked: "Drill", yes: bool) -> "DrillResult":
-    from killswitch.drill.report import DOING
-    from killswitch.drill.run import refuse, run_drill
+def _run(run: Invocation, asked: Drill, yes: bool) -> DrillResult:
 
     try:
         asked = _consent(run, asked, yes) if asked.live else replace(asked, pin=_pin_to_try(run, asked))
-    except Refused as refusal:
+    except NotAllowed as refusal:
         why = str(refusal)
         return run.drive(lambda _: refuse(asked, why))
     with run.progress() as progress:
 
-        def on_stage(stage: "Stage") -> None:
+        def on_stage(stage: Stage) -> None:
             progress.doing = DOING[stage]
 
         return run.drive(lambda interrupt: run_drill(asked, interrupt, on_stage))
 
 
-def _takes_pin(asked: "Drill") -> bool:
+def _takes_pin(asked: Drill) -> bool:
     return asked.halt.level >= Level.AGENTS and asked.inventory.pin_hash not in (None, "none")
 
 
-def _pin_to_try(run: Invocation, asked: "Drill") -> str | None:
+def _pin_to_try(run: Invocation, asked: Drill) -> str | None:
     return run.pin([Line("Type the PIN to try it, or just press Enter.")]) if _takes_pin(asked) else None
 
 
-def _consent(run: Invocation, asked: "Drill", yes: bool) -> "Drill":
+def _consent(run: Invocation, asked: Drill, yes: bool) -> Drill:
     """Say what will really stop, and ask for whatever was not given."""
-    from killswitch import plan
-    from killswitch.drill.run import NOT_ALLOWED, obstacle
-    from killswitch.report.result import preview_lines
 
     inventory, level = asked.inventory, asked.halt.level
     if not inventory.live_drills:
-        raise Refused(NOT_ALLOWED)
+        raise NotAllowed(NOT_ALLOWED)
     if run.interactive and (why := run.consult(lambda: obstacle(asked))):
-        raise Refused(why)
+        raise NotAllowed(why)
     if not yes:
         roles = {name: daemon.role for name, daemon in inventory.daemons.items()}
         if run.interactive:
@@ -170,8 +163,7 @@ def _consent(run: Invocation, asked: "Drill", yes: bool) -> "Drill":
     return replace(asked, pin=pin, phrase=phrase)
 
 
-def _write(run: Invocation, result: "DrillResult", junit_path: str | None, page_path: str | None) -> bool:
-    from killswitch.drill.report import html_page, junit_xml
+def _write(run: Invocation, result: DrillResult, junit_path: str | None, page_path: str | None) -> bool:
 
     written = True
     for path, render in ((junit_path, junit_xml), (page_path, html_page)):
@@ -187,8 +179,7 @@ def _write(run: Invocation, result: "DrillResult", junit_path: str | None, page_
     return written
 
 
-def _show(run: Invocation, result: "DrillResult", words: list[str]) -> None:
-    from killswitch.drill.report import all_warnings, drill_lines
+def _show(run: Invocation, result: DrillResult, words: list[str]) -> None:
 
     document = {**result.to_dict(), "warnings": run.all_warnings(all_warnings(result))}
     run.report(document, [Line(), *drill_lines(result, run.commands, words)])

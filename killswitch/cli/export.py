@@ -2,18 +2,17 @@
 
 import os
 import shlex
-from typing import TYPE_CHECKING
 
 import click
 
-from killswitch.cli._command import subcommand
-from killswitch.cli._invocation import Invocation
-from killswitch.cli._screen import STDOUT
+from killswitch.cli.invocation import Invocation
+from killswitch.cli.options import subcommand
+from killswitch.cli.terminal import STDOUT
+from killswitch.export.script import render, staleness
+from killswitch.inventory import Inventory
 from killswitch.model import UsageError
 from killswitch.report.lines import Line, Tone
-
-if TYPE_CHECKING:
-    from killswitch.inventory import Inventory
+from killswitch.transport import Unreachable
 
 _LARGEST_COPY = 2**30
 
@@ -38,13 +37,11 @@ def export(run: Invocation, copy: str | None) -> int:
     if run.json:
         raise UsageError("--json goes with --check; the script itself is not JSON")
     # As bytes: a pattern that the locale had to respell would match nothing, and read as stopped.
-    run.outbox.post(STDOUT, _render(run.load(screen=run.stderr)))
+    run.outbox.put(STDOUT, _render(run.load(screen=run.stderr)))
     return run.deliver("")
 
 
-def _render(inventory: "Inventory") -> bytes:
-    from killswitch.export.script import render
-    from killswitch.transport import Unreachable
+def _render(inventory: Inventory) -> bytes:
 
     try:
         return render(inventory)
@@ -53,7 +50,6 @@ def _render(inventory: "Inventory") -> bytes:
 
 
 def _check(run: Invocation, path: str) -> int:
-    from killswitch.export.script import staleness
 
     inventory = run.load()
     why = staleness(_read(path), inventory, _render)

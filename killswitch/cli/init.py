@@ -2,22 +2,22 @@
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import click
 
-from killswitch.cli._command import subcommand
-from killswitch.cli._invocation import Invocation
+from killswitch.cli.credentials import new_pin_hash
+from killswitch.cli.invocation import Invocation
+from killswitch.cli.options import subcommand
+from killswitch.init import ansible
+from killswitch.init.discovery import Discovery, discover
+from killswitch.init.draft import Draft, create, destination, ensure_free, shadowing
+from killswitch.inventory import Inventory
+from killswitch.inventory.validating import validate
 from killswitch.model import UsageError
 from killswitch.report.lines import Line, Tone, paragraphs, short_path
 from killswitch.text import count
-
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from killswitch.init.discovery import Discovery
-    from killswitch.init.draft import Draft
-    from killswitch.inventory import Inventory
 
 
 @subcommand(
@@ -37,9 +37,6 @@ def init(run: Invocation, name: str, from_ansible: str | None, discover: bool, n
     It goes to ./killswitch.yaml, or where -i or KILLSWITCH_INVENTORY says, and never over an existing
     file. On an existing inventory, --discover alone prints the entries that it lacks.
     """
-    from killswitch.cli.pin import new_pin_hash
-    from killswitch.init.draft import create, destination, ensure_free, shadowing
-    from killswitch.inventory.validating import validate
 
     path = destination(run.inventory_path)
     if discover and from_ansible is None and os.path.isfile(path):
@@ -63,9 +60,7 @@ def init(run: Invocation, name: str, from_ansible: str | None, discover: bool, n
     return int(not document["success"])
 
 
-def _draft(name: str, ansible_path: str | None) -> "tuple[Draft, str | None]":
-    from killswitch.init import ansible
-    from killswitch.init.draft import Draft
+def _draft(name: str, ansible_path: str | None) -> tuple[Draft, str | None]:
 
     if not name.strip() or not name.isprintable():
         raise UsageError("--name is not a line of text; give one, such as prod")
@@ -77,13 +72,12 @@ def _draft(name: str, ansible_path: str | None) -> "tuple[Draft, str | None]":
     return Draft(name=name, servers=imported.servers, left_out=tuple(imported.left_out)), imported.reader
 
 
-def _discover(run: Invocation, inventory: "Inventory") -> "Discovery":
-    from killswitch.init.discovery import discover
+def _discover(run: Invocation, inventory: Inventory) -> Discovery:
 
     return run.consult(lambda: discover(inventory))
 
 
-def _print_missing(run: Invocation, path: "Path") -> int:
+def _print_missing(run: Invocation, path: Path) -> int:
     run.inventory_path = str(path)
     inventory = run.load(screen=run.stderr)
     found = _discover(run, inventory)
@@ -94,7 +88,7 @@ def _print_missing(run: Invocation, path: "Path") -> int:
     return run.deliver("".join(f"{line}\n" for line in found.lines(inventory))) or int(bool(found.failures))
 
 
-def _document(inventory: "Inventory", found: "Discovery | None") -> dict[str, Any]:
+def _document(inventory: Inventory, found: Discovery | None) -> dict[str, Any]:
     failures = found.failures if found else []
     return {
         "inventory": inventory.name,
@@ -112,7 +106,7 @@ def _document(inventory: "Inventory", found: "Discovery | None") -> dict[str, An
 
 
 def _summary(
-    run: Invocation, inventory: "Inventory", found: "Discovery | None", warnings: list[str]
+    run: Invocation, inventory: Inventory, found: Discovery | None, warnings: list[str]
 ) -> list[Line]:
     wrote = [Line(f"Wrote {short_path(str(inventory.path))}", Tone.STRONG, whole=True)]
     wrote.append(Line(f"{inventory.name}: {count(len(inventory.servers), 'server')}, no daemons yet"))

@@ -2,21 +2,26 @@
 
 import functools
 import os
-from typing import TYPE_CHECKING
 
 import click
 
-from killswitch.cli import _complete
-from killswitch.cli._command import last_good_option, only_option, reason_option, subcommand
-from killswitch.cli._invocation import Invocation, Refused
+from killswitch.cli.invocation import Invocation, NotAllowed
+from killswitch.cli.options import (
+    asset_names,
+    daemon_names,
+    last_good_option,
+    level_words,
+    only_option,
+    reason_option,
+    subcommand,
+)
 from killswitch.model import HaltResult, Level
 from killswitch.report.lines import Line, Tone, names, paragraphs, repeated
 from killswitch.report.result import changes_anything, failure_lines, plan_lines, warning_lines
 from killswitch.report.status import halt_lines
+from killswitch.switch import KillSwitch
+from killswitch.switch.requests import signature
 from killswitch.text import count
-
-if TYPE_CHECKING:
-    from killswitch.switch import KillSwitch
 
 
 @subcommand(
@@ -30,14 +35,14 @@ if TYPE_CHECKING:
     """
 )
 @click.option(
-    "--to", metavar="LEVEL", shell_complete=_complete.levels, help="Step down to this level, and stay halted."
+    "--to", metavar="LEVEL", shell_complete=level_words, help="Step down to this level, and stay halted."
 )
 @click.option(
     "--asset",
     "assets",
     multiple=True,
     metavar="NAME",
-    shell_complete=_complete.asset_names,
+    shell_complete=asset_names,
     help="Release just this asset. Repeatable.",
 )
 @click.option("--restore-tokens", is_flag=True, help="Make revoked tokens valid again. Needs the PIN.")
@@ -46,7 +51,7 @@ if TYPE_CHECKING:
     "--leave-down",
     multiple=True,
     metavar="NAME",
-    shell_complete=_complete.daemon_names,
+    shell_complete=daemon_names,
     help="Release this daemon without starting it. Repeatable.",
 )
 @reason_option
@@ -96,7 +101,7 @@ def resume(
             pin = _pin(run, switch, Level.ALL if restore_tokens else preview.level)
         elif not yes:
             run.confirm("Resume?")
-    except Refused as refusal:
+    except NotAllowed as refusal:
         return run.finish(_refusal(switch, str(refusal), reason), () if run.interactive else words)
     ids = preview.released if preview else None
     with run.progress(lambda: preview.steps if preview else ()) as progress:
@@ -107,7 +112,7 @@ def resume(
     return run.finish(result, words)
 
 
-def _consent(run: Invocation, switch: "KillSwitch", preview: HaltResult, to: Level | None, yes: bool) -> None:
+def _consent(run: Invocation, switch: KillSwitch, preview: HaltResult, to: Level | None, yes: bool) -> None:
     """Show whose halts would go and what would start, and ask."""
     if preview.success and not changes_anything(preview):
         return
@@ -131,12 +136,11 @@ def _extent(preview: HaltResult, to: Level | None) -> str:
     return ", ".join(parts)
 
 
-def _pin(run: Invocation, switch: "KillSwitch", level: Level) -> str | None:
+def _pin(run: Invocation, switch: KillSwitch, level: Level) -> str | None:
     return run.pin() if switch.needs_pin(level) and switch.inventory.pin_hash is not None else None
 
 
-def _refusal(switch: "KillSwitch", why: str, reason: str) -> HaltResult:
-    from killswitch.switch.requests import signature
+def _refusal(switch: KillSwitch, why: str, reason: str) -> HaltResult:
 
     switch.journal.audit(
         "refused", action="resume", actor=signature(None, "").actor, error=why, reason=reason

@@ -1,13 +1,11 @@
 """`killswitch serve`."""
 
+import asyncio
 import signal
-from typing import TYPE_CHECKING
 
-from killswitch.cli._command import last_good_option, subcommand
-from killswitch.cli._invocation import Invocation
-
-if TYPE_CHECKING:
-    import asyncio
+from killswitch.cli.invocation import Invocation
+from killswitch.cli.options import last_good_option, subcommand
+from killswitch.serve.service import Service
 
 
 @subcommand(
@@ -27,10 +25,7 @@ def serve(run: Invocation, last_good: bool) -> None:
     """
     inventory = run.load(last_good=last_good)
 
-    async def work(stop: "asyncio.Event") -> None:
-        import asyncio
-
-        from killswitch.serve.service import Service
+    async def work(stop: asyncio.Event) -> None:
 
         reload = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload.set)

@@ -24,7 +24,7 @@ from killswitch import inventory
 from killswitch.demo.sshd import ADDRESS, EmbeddedServers
 from killswitch.demo.world import DAEMONS, KEPT_HOURS, PIN, SERVERS, World
 from killswitch.serve.service import Service
-from killswitch.serve.web.tokens import hash_token, new_token
+from killswitch.serve.web.auth import hash_token, new_token
 from killswitch.switch.guards import hash_pin
 from killswitch.threads import in_thread
 

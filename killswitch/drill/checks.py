@@ -19,7 +19,7 @@ from killswitch.remote import Event, Outcome, jobs
 from killswitch.remote.state import StateFolder, read_folder
 from killswitch.remote.targets import Target
 from killswitch.report.lines import names
-from killswitch.serve.asking import arming
+from killswitch.serve.client import arming
 from killswitch.switch import guards
 from killswitch.switch.context import Context, contained
 from killswitch.switch.steps import excuse

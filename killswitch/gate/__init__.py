@@ -6,7 +6,9 @@ from killswitch.gate.halts import check_agents, check_trading
 # The stop protocol loads on first use, so that a bot and `killswitch-gate trading` do not pay for it.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from killswitch.gate.protocol import HandsOffEntry, StopAck, StopProtocol
+    from killswitch.gate.hands_off import HandsOffEntry
+    from killswitch.gate.protocol import StopProtocol
+    from killswitch.gate.stops import StopAck
 
 __all__ = [
     "HandsOffEntry",

@@ -1,14 +1,303 @@
-"""Keeps every link of a fleet up, and says how that stands."""
+"""The connections that `serve` keeps. Each is opened again when it ends or falls silent."""
 
 import asyncio
-from typing import TYPE_CHECKING
+import contextlib
+import functools
+import gc
+import random
+from collections.abc import Awaitable, Callable
 
-from killswitch.inventory import Inventory
+from killswitch.inventory import Inventory, Server
+from killswitch.remote import Event, Fleet, Job, Outcome
+from killswitch.remote.fleet import ConnectionLost, ServerSession
 from killswitch.report.lines import names
-from killswitch.serve.fleet import KeptFleet
+from killswitch.serve.enforce import Log
+from killswitch.serve.runs import Serving, Tasks
+from killswitch.transport import Connector, Shell, Unreachable
 
-if TYPE_CHECKING:
-    from killswitch.serve.service import Service
+Dial = Callable[[float], Awaitable[Shell]]
+
+_PAUSES = (0.1, 0.25, 0.5, 1.0, 2.0, 3.0)
+_QUICK_TRY = 3.0
+"""A dropped SYN is sent again ever more slowly, so short tries run beside a patient one."""
+_REFUSAL_PAUSES = (1.0, 2.0, 5.0, 15.0, 30.0, 60.0)
+"""sshd and fail2ban punish an address whose logins keep failing."""
+_REFUSALS = ("refused the login", "host key")
+_GONE = 1.0
+"""Silent for this long and turning new connections away, it is given up. A refused key is no such sign."""
+_STEADY = 5.0
+_LONGEST_TRIP = 0.5
+
+
+class _WatchedShell(Shell):
+    """A shell that reports every sign of life."""
+
+    def __init__(self, shell: Shell, on_output: Callable[[], None]) -> None:
+        self._shell, self._on_output, self.started = shell, on_output, shell.started
+
+    def write(self, data: bytes) -> None:
+        self._shell.write(data)
+
+    async def read(self) -> bytes:
+        if chunk := await self._shell.read():
+            self._on_output()
+        return chunk
+
+    def explain(self) -> str:
+        return self._shell.explain()
+
+    def close(self) -> None:
+        self._shell.close()
+
+
+class KeptConnection:
+    """`session` has the shell files of `needs` loaded. `trouble` says why there is none."""
+
+    def __init__(self, dial: Dial, deadline: float, on_change: Callable[[], None]) -> None:
+        self._dial, self._on_change = dial, on_change
+        self.deadline = deadline
+        self.needs: tuple[str, ...] = ()
+        self.session: ServerSession | None = None
+        self.trouble = ""
+        self.heard = 0.0
+        """When the server last said anything, by the loop's clock."""
+        self.trip = _LONGEST_TRIP
+        """How long it takes to answer."""
+        self.tried = asyncio.Event()
+        """Set once it has been armed, or has failed to be."""
+        self._up, self._doubted = asyncio.Event(), asyncio.Event()
+        self._clock = asyncio.get_running_loop().time
+        self._failures = 0
+        self._silent_since = 0.0
+
+    @property
+    def trusted(self) -> ServerSession | None:
+        """The session, unless it has ended or is in doubt."""
+        sound = self.session and not self.session.ended.done() and not self._doubted.is_set()
+        return self.session if sound else None
+
+    async def until_armed(self) -> None:
+        """Return once there is a session to trust."""
+        while not self.trusted:
+            self._up.clear()
+            await self._up.wait()
+
+    def doubt(self) -> None:
+        """It owes an answer. Open another connection, and use that if it is ready first."""
+        self._doubted.set()
+
+    async def keep(self) -> None:
+        """Keep it armed until cancelled, and then hang up."""
+        try:
+            while True:
+                fresh = await self._successor()
+                if fresh is not self.session:
+                    self._install(fresh)
+                self._doubted.clear()
+                self._up.set()
+                since = self._clock()
+                await _first(asyncio.shield(fresh.ended), self._doubted.wait())
+                # One that ends as soon as it is opened must not be opened again without a pause.
+                self._failures = 0 if self._clock() - since > _STEADY else self._failures + 1
+        finally:
+            if self.session:
+                self.session.close()
+
+    async def _successor(self) -> ServerSession:
+        """A new session, or the doubted one if it answers first."""
+        dialling = asyncio.create_task(self._dial_until_armed())
+        try:
+            if old := self.session:
+                self._silent_since = self._clock()
+                pinging = asyncio.ensure_future(_ping(old))
+                await _first(pinging, asyncio.shield(dialling))
+                if not dialling.done() and not pinging.cancelled() and pinging.result():
+                    return old
+                if self.session and not dialling.done():
+                    # We hang up on a kept connection only when a job's deadline has passed.
+                    why = old.shell.explain().replace("closed by the controller", "it stopped answering")
+                    self._lose(f"the connection ended ({why})")
+            return await dialling
+        finally:
+            dialling.cancel()
+
+    async def _dial_until_armed(self) -> ServerSession:
+        tries: set[asyncio.Task[ServerSession | None]] = set()
+        pause = self._pause() if self._failures > 2 and self._has_ended() else 0.0
+        try:
+            while True:
+                await asyncio.sleep(pause)
+                tries.add(asyncio.create_task(self._try(_QUICK_TRY if tries else self.deadline)))
+                patience = _QUICK_TRY if len(tries) == 1 else None
+                done, tries = await asyncio.wait(tries, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                if opened := [session for one in done if (session := one.result())]:
+                    for spare in opened[1:]:
+                        spare.close()
+                    return opened[0]
+                self._failures += len(done)
+                pause = self._pause() if done and not tries else 0.0
+        finally:
+            for unfinished in tries:
+                unfinished.cancel()
+
+    async def _try(self, timeout: float) -> ServerSession | None:
+        with contextlib.ExitStack() as unless_armed:
+            try:
+                session = ServerSession(_WatchedShell(await self._dial(timeout), self._hear))
+                unless_armed.callback(session.close)
+                session.load(self.needs)
+                async with asyncio.timeout(self.deadline):
+                    loaded, began = await _ping(session), self._clock()
+                    if not (loaded and await _ping(session)):
+                        raise Unreachable(f"its shell ended ({session.shell.explain()})")
+            except (Unreachable, TimeoutError) as error:
+                self._fail(str(error) or "its shell does not answer")
+                return None
+            self.trip = min(self._clock() - began, _LONGEST_TRIP)
+            unless_armed.pop_all()
+            return session
+
+    def _has_ended(self) -> bool:
+        return not self.session or self.session.ended.done()
+
+    def _pause(self) -> float:
+        pauses = _REFUSAL_PAUSES if any(sign in self.trouble for sign in _REFUSALS) else _PAUSES
+        return pauses[min(self._failures, len(pauses)) - 1] * random.uniform(0.8, 1.0)
+
+    def _install(self, fresh: ServerSession) -> None:
+        if self.session:
+            self.session.close()  # Its jobs are cut, and so run again on the new one.
+        self.session, self.trouble = fresh, ""
+        self.tried.set()
+        self._on_change()
+
+    def _lose(self, why: str) -> None:
+        if self.session:
+            self.session.close()
+        self.session = None
+        self._fail(why)
+
+    def _fail(self, why: str) -> None:
+        if self.session and "cannot connect" in why and self._clock() - self._silent_since > _GONE:
+            self._lose(why)
+        elif not self.session:
+            self.trouble = why
+            self.tried.set()
+            self._on_change()
+
+    def _hear(self) -> None:
+        self.heard = self._clock()
+
+
+async def _ping(session: ServerSession) -> bool:
+    try:
+        return not await session.run(Job(":"), lambda _: None)
+    except ConnectionLost:
+        return False
+
+
+async def _first(*waits: Awaitable[object]) -> None:
+    """Wait for one of these, and cancel the others."""
+    futures = [asyncio.ensure_future(one) for one in waits]
+    try:
+        await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for future in futures:
+            future.cancel()
+    await asyncio.wait(futures)
+
+
+_ANSWER = 0.15
+"""With two round trips, how long a halt waits for a sign of life. A cold one takes longer to start."""
+_BUSY = 1.0
+"""The longest that a silent link is excused because the others' answers are still coming in."""
+_ROUTINE_ANSWER = 2.0
+
+
+class KeptFleet(Fleet):
+    """A job runs on the kept connection. Without one, it connects as a cold command would.
+
+    It never joins a reconnection under way: that may be about to give up, or be far into its back-off.
+    """
+
+    def __init__(self, inventory: Inventory, on_change: Callable[[str], None]) -> None:
+        super().__init__(inventory, len(inventory.servers), lasting=True)
+        self._servers = inventory.servers
+        self._keeper = Connector(inventory, len(inventory.servers), lasting=True)
+        self._loop = asyncio.get_running_loop()
+        self._owing: dict[KeptConnection, float] = {}
+        self._audit: asyncio.TimerHandle | None = None
+        self.links = {
+            name: KeptConnection(
+                functools.partial(self._keeper.open, server),
+                inventory.timing.deadline,
+                functools.partial(on_change, name),
+            )
+            for name, server in inventory.servers.items()
+        }
+
+    @property
+    def armed(self) -> list[str]:
+        """The servers that have a kept connection."""
+        return [name for name, link in self.links.items() if link.session]
+
+    @property
+    def unarmed(self) -> list[str]:
+        """The others, less those that are retired."""
+        return [
+            name for name, link in self.links.items() if not (link.session or self._servers[name].retired)
+        ]
+
+    def is_armed(self, name: str) -> bool:
+        """Whether this server has a kept connection that is not in doubt."""
+        return bool(self.links[name].trusted)
+
+    async def until_armed(self, name: str) -> None:
+        """Return once it has."""
+        await self.links[name].until_armed()
+
+    async def connect(self, server: Server, timeout: float) -> ServerSession:
+        """The kept session, which is replaced if it does not answer soon."""
+        link = self.links[server.name]
+        if not (session := link.trusted):
+            return await super().connect(server, timeout)
+        if self._owing.get(link, 0.0) <= link.heard:
+            self._owing[link] = self._loop.time()
+        self._audit = self._audit or self._loop.call_later(_ANSWER, self._find_the_silent)
+        return session
+
+    async def ask(self, server: Server, job: Job) -> Outcome:
+        """Run a routine job, on the kept connection only."""
+        link, events = self.links[server.name], list[Event]()
+        if not (session := link.trusted):
+            return Outcome(error=link.trouble or "the connection is silent")
+        asked = self._loop.time()
+        watch = self._loop.call_later(_ROUTINE_ANSWER, lambda: link.doubt() if link.heard < asked else None)
+        try:
+            async with asyncio.timeout(job.timeout):
+                error = await session.run(job, events.append)
+        except (ConnectionLost, TimeoutError) as cut:
+            error = str(cut) or "no answer"
+        finally:
+            watch.cancel()
+        return Outcome(tuple(events), error)
+
+    def close(self) -> None:
+        """Hang up on every server."""
+        super().close()
+        self._keeper.close()
+
+    def _find_the_silent(self) -> None:
+        now, owing = self._loop.time(), self._owing
+        self._owing = {link: asked for link, asked in owing.items() if link.heard < asked}
+        # On a busy controller answers queue up, and a login for each would only make that worse.
+        busy = any(link.heard > now - _ANSWER / 3 for link in owing.keys() - self._owing.keys())
+        for link, asked in list(self._owing.items()):
+            if now - asked >= (_BUSY if busy else _ANSWER) + 2 * link.trip:
+                del self._owing[link]
+                link.doubt()
+        self._audit = self._loop.call_later(_ANSWER / 3, self._find_the_silent) if self._owing else None
+
 
 _GATHER = 0.2
 """News within this long is told together."""
@@ -18,17 +307,17 @@ _MOST_CAUSES = 10
 class Connections:
     """Prints `armed: N of M servers` after the first round, and again whenever that changes."""
 
-    def __init__(self, service: "Service", inventory: Inventory) -> None:
-        self._service = service
+    def __init__(self, inventory: Inventory, service: Serving, log: Log) -> None:
+        self._service, self._log = service, log
         self._changed = asyncio.Event()
         self.fleet = KeptFleet(inventory, lambda _: self._changed.set())
         self._tasks: list[asyncio.Task[None]] = []
 
-    def start(self) -> None:
+    def start(self, tasks: Tasks) -> None:
         """Begin to connect, unless that has begun."""
         if not self._tasks:
             keepers = (link.keep() for link in self.fleet.links.values())
-            self._tasks = [self._service.spawn(work) for work in (*keepers, self._tell())]
+            self._tasks = [tasks.spawn(work) for work in (*keepers, self._tell())]
 
     def close(self) -> None:
         """Hang up."""
@@ -39,7 +328,7 @@ class Connections:
     async def _tell(self) -> None:
         for link in self.fleet.links.values():
             await link.tried.wait()
-        self._service.settle_memory()
+        _settle_memory()
         told: list[str] | None = None
         while True:
             self._changed.clear()
@@ -52,10 +341,17 @@ class Connections:
     def _say(self, lost: list[str], back: list[str]) -> None:
         service, armed = self._service, len(self.fleet.armed)
         for name in lost[:_MOST_CAUSES]:
-            service.log("server_lost", f"not armed: {name}: {self.fleet.links[name].trouble}", server=name)
+            self._log("server_lost", f"not armed: {name}: {self.fleet.links[name].trouble}", server=name)
         if others := names(lost[_MOST_CAUSES:]):
-            service.log("server_lost", f"not armed either: {others}", server=others)
+            self._log("server_lost", f"not armed either: {others}", server=others)
         if back:
-            service.log("server_returned", f"armed again: {names(back)}", server=names(back))
+            self._log("server_returned", f"armed again: {names(back)}", server=names(back))
         service.say(f"armed: {armed} of {armed + len(self.fleet.unarmed)} servers")
         service.activity.touch()
+
+
+def _settle_memory() -> None:
+    """Take what has been loaded out of the collector's sight, so that it never pauses a halt for long."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from killswitch.actions.venues import Venues
 
 
-class Kept(Protocol):
+class KeptConnections(Protocol):
     """The connections that it keeps."""
 
     def is_armed(self, name: str) -> bool:
@@ -104,7 +104,7 @@ _REPEAT = 60.0
 """A failure that goes on is logged again this often."""
 
 
-class Mender:
+class Reapplier:
     """Each halt goes out under its own id: that is idempotent, and refused where it was released."""
 
     def __init__(self, context: Context, venues: "Venues | None", log: Log) -> None:
@@ -124,7 +124,9 @@ class Mender:
         """A daemon that would not stop is left for as long as that took: a resume waits for halts at work."""
         return self._clock() >= self._rest_until.get((server, daemon), 0.0)
 
-    async def mend(self, orders: Wanted, plan_of: Callable[[Halt], Plan | None], *, returned: bool) -> None:
+    async def reapply(
+        self, orders: Wanted, plan_of: Callable[[Halt], Plan | None], *, returned: bool
+    ) -> None:
         """Apply these in turn. A trader that was running may have placed orders, so cancel those again."""
         name = orders[0][1].server.name
         self._at_work[name] += 1
@@ -202,7 +204,7 @@ _AT_WORK = "! ks_is_busy halting || ks_emit halting"
 
 
 @dataclass(slots=True)
-class _Watch:
+class _ServerState:
     """What is known of a server since it was last armed."""
 
     looked: float = 0.0
@@ -219,11 +221,11 @@ class _Watch:
 class Enforcer:
     """Halts a server that lacks an active halt, and stops a daemon that has come back."""
 
-    def __init__(self, context: Context, kept: Kept, venues: "Venues | None", log: Log) -> None:
+    def __init__(self, context: Context, kept: KeptConnections, venues: "Venues | None", log: Log) -> None:
         self._context, self._kept, self._log = context, kept, log
-        self._mender = Mender(context, venues, log)
+        self._reapplier = Reapplier(context, venues, log)
         self._clock = asyncio.get_running_loop().time
-        self._watches: dict[str, _Watch] = {}
+        self._watches: dict[str, _ServerState] = {}
         self._memory = JournalState()
         self._view = ActiveHalts((), frozenset(), (), (), {})
         self._plans: dict[Halt, Plan] = {}
@@ -256,7 +258,7 @@ class Enforcer:
     def _choose(self) -> list[str]:
         """Every server that is newly armed, and of the others those that have waited longest."""
         armed = filter(self._kept.is_armed, self._context.inventory.servers)
-        watches = self._watches = {name: self._watches.get(name) or _Watch() for name in armed}
+        watches = self._watches = {name: self._watches.get(name) or _ServerState() for name in armed}
         free = sorted(
             (n for n, watch in watches.items() if not watch.looking), key=lambda n: watches[n].looked
         )
@@ -312,7 +314,7 @@ class Enforcer:
         for halt_id in (halt_id for halt_id in self._view.dropped if halt_id not in earlier.dropped):
             self._log("release_found", f"most servers have released {halt_id}", halt_id=halt_id)
 
-    def _judge(self, name: str, watch: _Watch) -> None:
+    def _judge(self, name: str, watch: _ServerState) -> None:
         seen, watch.fresh = watch.fresh, None
         if seen is None:
             return
@@ -322,7 +324,7 @@ class Enforcer:
         since, watch.judged = now + (_ON_ITS_WAY if watch.judged else 0.0), True
         watch.lacking = {halt_id: watch.lacking.get(halt_id, since) for halt_id in absent}
         watch.sent.intersection_update(absent)
-        busy = seen.busy or self._mender.is_at_work(name)
+        busy = seen.busy or self._reapplier.is_at_work(name)
         # A second TERM makes many a daemon give up its clean exit, so one in its grace is left to that halt.
         suspects, watch.stopped = watch.stopped if busy else seen.running, seen.stopped
         if not busy and (missed := self._missed(wanted, watch)):
@@ -330,14 +332,14 @@ class Enforcer:
                 # If the folder will not take the record, only the daemons are stopped meanwhile.
                 watch.lacking[halt.id] = now + _UNWRITABLE
                 watch.sent.add(halt.id)
-            self._mend(missed, returned=True)
+            self._reapply(missed, returned=True)
         else:
             arrived = [(halt, one) for halt, one in wanted if halt.id in watch.sent or halt.id not in absent]
-            due = [daemon for daemon in suspects if self._mender.is_due(name, daemon)]
+            due = [daemon for daemon in suspects if self._reapplier.is_due(name, daemon)]
             for escape in escapes(arrived, seen, due):
-                self._mend([escape], returned=False)
+                self._reapply([escape], returned=False)
 
-    def _missed(self, wanted: Wanted, watch: _Watch) -> Wanted:
+    def _missed(self, wanted: Wanted, watch: _ServerState) -> Wanted:
         return [
             (halt, one)
             for halt, one in wanted
@@ -352,8 +354,8 @@ class Enforcer:
         first = (hook.timeout for hook in hooks if hook.when == "before" and hook.level <= halt.level)
         return _LACKING + max(first, default=0.0)
 
-    def _mend(self, orders: Wanted, *, returned: bool) -> None:
-        self._spawn(self._mender.mend(orders, self._venues_of, returned=returned))
+    def _reapply(self, orders: Wanted, *, returned: bool) -> None:
+        self._spawn(self._reapplier.reapply(orders, self._venues_of, returned=returned))
 
     def _venues_of(self, halt: Halt) -> Plan | None:
         """Orders are cancelled on no single server's word, and not once a resume has begun."""

@@ -8,7 +8,7 @@ from killswitch.inventory import Inventory, Server
 from killswitch.model import Halt, Level
 from killswitch.remote import Job, Outcome
 from killswitch.remote.lease import Lease
-from killswitch.serve.enforce import Kept, Log
+from killswitch.serve.enforce import KeptConnections, Log
 from killswitch.switch.context import Context
 from killswitch.text import seconds
 
@@ -22,7 +22,7 @@ _LEAVING = 5.0
 class Leases:
     """`controller` names this `serve` to the servers, and must be the same after its restart."""
 
-    def __init__(self, context: Context, kept: Kept, controller: str, log: Log) -> None:
+    def __init__(self, context: Context, kept: KeptConnections, controller: str, log: Log) -> None:
         self._context, self._kept, self._controller, self._log = context, kept, controller, log
         self._turns = {name: asyncio.Lock() for name in context.inventory.servers}
         self._over = False

@@ -2,56 +2,64 @@
 
 import asyncio
 import contextlib
-import gc
+import hashlib
 import importlib
 import os
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
 
 from killswitch import notify
-from killswitch.inventory import Inventory
-from killswitch.model import HaltResult
+from killswitch.actions.venues import Venues
+from killswitch.inventory import Inventory, load
+from killswitch.journal import Journal
+from killswitch.model import HaltResult, UsageError
+from killswitch.paths import state_root
+from killswitch.remote import jobs
 from killswitch.report.result import verdict
-from killswitch.serve import web
-from killswitch.serve.doorstep import Doorstep
-from killswitch.serve.fleet import KeptFleet
-from killswitch.serve.handover import Visitor
-from killswitch.serve.post import Post
-from killswitch.serve.reloading import Watch
+from killswitch.serve.connections import Connections, KeptFleet
+from killswitch.serve.enforce import Enforcer
+from killswitch.serve.lease import Leases
+from killswitch.serve.runs import Activity, Tasks
+from killswitch.serve.socket_server import SocketServer
+from killswitch.serve.web import server as web
 from killswitch.switch import KillSwitch
+from killswitch.switch.context import Context
 from killswitch.threads import in_thread
-
-T = TypeVar("T")
 
 _TICK = 1.0
 _NOTICE_PATIENCE = 120.0
 _LAST_HALTS = 20.0
-_LATE_IMPORTS = ("difflib", "actions.fence", "actions.hooks", "actions.registries", "notify.messages")
+_LATE_IMPORTS = (
+    "difflib",
+    "urllib.request",
+    "killswitch.actions.fence",
+    "killswitch.actions.hooks",
+    "killswitch.actions.registries",
+)
 
 
 class Service:
-    """The Host of the web side, and of the private socket."""
+    """It serves one inventory, on the private socket and over HTTP."""
 
     def __init__(self, inventory: Inventory, say: Callable[[str], None]) -> None:
         self.say = say
-        self.activity = web.Activity()
-        self._tasks: dict[asyncio.Task[Any], bool] = {}
-        self._doorstep = Doorstep(str(inventory.path), lambda: Visitor(self))
-        self._door_trouble = ""
+        self.activity = Activity()
+        self.tasks = Tasks(say)
+        self._socket = SocketServer(str(inventory.path), self)
+        self._socket_trouble = ""
         self._logging = asyncio.Lock()
         self._log_troubles: list[str] = []
         self._web = contextlib.AsyncExitStack()
-        self._post = Post(self, inventory)
+        self._runtime = Runtime(self, inventory)
 
     @property
     def switch(self) -> KillSwitch:
         """The switch of the current inventory."""
-        return self._post.switch
+        return self._runtime.switch
 
     @property
     def fleet(self) -> KeptFleet:
         """Its connections."""
-        return self._post.fleet
+        return self._runtime.fleet
 
     def armed(self) -> tuple[int, int]:
         """The servers that are armed, and all that should be."""
@@ -59,36 +67,28 @@ class Service:
         return armed, armed + len(self.fleet.unarmed)
 
     async def run(self, stop: asyncio.Event, reload: asyncio.Event) -> None:
-        """Serve until `stop` is set. Raises SetupError, before any server is touched, if it must not."""
+        """Serve until `stop` is set. Raises UsageError, before any server is touched, if it must not."""
         web.check(self.switch.inventory)
         try:
-            await self._open_the_door()
-            await self._listen()
-            await self._warm()
-            self._post.start()
-            watching = self.spawn(self._watch(reload))
+            await self._open_socket()
+            await self._start_web()
+            await self._preload()
+            self._runtime.start()
+            watching = self.tasks.spawn(self._watch(reload))
             await stop.wait()
             watching.cancel()
             await self._wind_down()
         finally:
-            self._doorstep.close()
-            for task in self._tasks:
-                task.cancel()
+            self._socket.close()
+            self.tasks.cancel()
             await self._web.aclose()
-            await self._post.close()
-
-    def spawn(self, work: Coroutine[Any, Any, T], *, awaited: bool = False) -> "asyncio.Task[T]":
-        """Run `work` in the background. A shutdown gives `awaited` work time to end."""
-        task = asyncio.create_task(work)
-        self._tasks[task] = awaited
-        task.add_done_callback(self._ended)
-        return task
+            await self._runtime.close()
 
     def log(self, event: str, text: str, **fields: object) -> None:
         """Print a line, and put it in the audit log."""
         self.say(text)
         self.activity.touch()
-        journal = self._post.logbook
+        journal = self._runtime.journal
 
         async def write() -> None:
             async with self._logging:
@@ -98,11 +98,11 @@ class Service:
             for warning in (warning for warning in troubles if warning not in told):
                 self.say(f"warning: {warning}")
 
-        self.spawn(write(), awaited=True)
+        self.tasks.spawn(write(), vital=True)
 
     def make_way(self) -> None:
         """A halt is about to go out: put off the routine work."""
-        self._post.enforcer.give_way()
+        self._runtime.enforcer.give_way()
 
     async def announce(self, inventory: Inventory, result: HaltResult) -> list[str]:
         """Tell people in the background, so that no result waits for a notifier."""
@@ -112,50 +112,42 @@ class Service:
                 self.log("notice_failed", warning, halt_id=result.halt_id)
 
         self.say(f"{verdict(result).text} (by {result.actor}, {result.halt_id})")
-        self.spawn(tell(), awaited=True)
+        self.tasks.spawn(tell(), vital=True)
         return []
 
-    def settle_memory(self) -> None:
-        """Take what has been loaded out of the collector's sight, so that it never pauses a halt for long."""
-        gc.unfreeze()
-        gc.collect()
-        gc.freeze()
-
-    async def _warm(self) -> None:
+    async def _preload(self) -> None:
         """Load now what a halt would load on its way. The first audit entry loads the logger."""
         for name in _LATE_IMPORTS:
-            importlib.import_module(f"killswitch.{name}" if "." in name else name)
+            importlib.import_module(name)
         inventory = self.switch.inventory
-        if inventory.notify:
-            importlib.import_module("killswitch.notify.delivery")
         detail = f"pid {os.getpid()}, {inventory.path}"
-        await in_thread(lambda: self._post.logbook.audit("serve_started", detail=detail))
+        await in_thread(lambda: self._runtime.journal.audit("serve_started", detail=detail))
 
-    async def _open_the_door(self) -> None:
+    async def _open_socket(self) -> None:
         trouble = ""
         try:
-            await self._doorstep.open()
+            await self._socket.open()
         except OSError as error:
             trouble = f"cannot make its socket in {error.filename or 'the state folder'} ({error.strerror})"
-        if trouble and trouble != self._door_trouble:
+        if trouble and trouble != self._socket_trouble:
             self.say(f"warning: {trouble}, so halts run cold; repair it, or set KILLSWITCH_STATE_DIR")
-        self._door_trouble = trouble
+        self._socket_trouble = trouble
 
-    async def _listen(self) -> None:
+    async def _start_web(self) -> None:
         await self._web.aclose()
         if url := await self._web.enter_async_context(web.serving(self)):
             self.say(f"listening on {url}")
 
     async def _watch(self, reload: asyncio.Event) -> None:
-        watch = Watch(self.switch.inventory)
+        watch = InventoryWatcher(self.switch.inventory)
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TICK):
                     await reload.wait()
             forced = reload.is_set()
             reload.clear()
-            with contextlib.suppress(web.SetupError):  # Our socket was removed, and another has the place.
-                await self._open_the_door()
+            with contextlib.suppress(UsageError):  # Our socket was removed, and another has the place.
+                await self._open_socket()
             try:
                 if inventory := await watch.look(self.switch.inventory, forced=forced):
                     await self._reload(inventory)
@@ -163,31 +155,160 @@ class Service:
                 self.log("reload_failed", f"kept the inventory as it was: {' '.join(str(error).split())}")
 
     async def _reload(self, inventory: Inventory) -> None:
-        old = self._post
-        self._post = Post(self, inventory, old)
-        self.spawn(old.give_way(self._post), awaited=True)
-        self._post.start()
+        old = self._runtime
+        self._runtime = Runtime(self, inventory, old)
+        self.tasks.spawn(old.give_way(self._runtime), vital=True)
+        self._runtime.start()
         self.log("reloaded", f"reloaded {inventory.path}")
         if web.needs_rebind(old.switch.inventory, inventory):
             try:
-                await self._listen()
-            except web.SetupError as error:
+                await self._start_web()
+            except UsageError as error:
                 self.log("reload_failed", f"not listening: {error}")
 
     async def _wind_down(self) -> None:
         """Leases go first: a service manager may lose patience with the rest."""
-        self._doorstep.close()
-        await self._post.stand_down()
+        self._socket.close()
+        await self._runtime.shut_down()
         await self._web.aclose()
         self.log("serve_stopped", "stopped")
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_HALTS):
-                while awaited := [task for task, wanted in self._tasks.items() if wanted]:
-                    await asyncio.wait(awaited)
+        await self.tasks.finish(_LAST_HALTS)
 
-    def _ended(self, task: "asyncio.Task[Any]") -> None:
-        del self._tasks[task]
-        if not task.cancelled() and (error := task.exception()):
-            # Its text stays out: it may quote a PIN.
-            where = getattr(task.get_coro(), "__qualname__", "serve")
-            self.say(f"warning: unexpected {type(error).__name__} in {where}")
+
+_MARKETS_LAST = 3600.0
+_VENUE_RETRY = 60.0
+_LONGEST_RUN = 600.0
+
+
+class Runtime:
+    """All that `serve` keeps up for one version of the inventory: the switch, its connections and its venues.
+
+    A reload makes another, which takes over the connections if the servers are the same.
+    """
+
+    def __init__(self, service: Service, inventory: Inventory, earlier: "Runtime | None" = None) -> None:
+        self._service, self._inventory = service, inventory
+        if earlier and _same_servers(earlier._inventory, inventory):
+            self._connections: Connections = earlier._connections
+        else:
+            self._connections = Connections(inventory, service, service.log)
+        self.fleet = self._connections.fleet
+        self._venues = Venues(inventory) if inventory.venues else None
+        self.switch = KillSwitch(inventory, fleet=self.fleet, venues=self._venues, announce=service.announce)
+        self._context = Context(inventory, self.switch.journal, self.fleet)
+        self.journal = Journal(inventory.name)
+        """For the entries of `serve` itself, so that it never takes a halt's warnings."""
+        self.enforcer = Enforcer(self._context, self.fleet, self._venues, service.log)
+        self._leases = Leases(self._context, self.fleet, _controller(inventory), service.log)
+        self._duties: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        """Arm the servers and the venues."""
+        for name, link in self.fleet.links.items():
+            link.needs = jobs.preload(self._context.site(self._inventory.servers[name]))
+            link.deadline = self._inventory.timing.deadline
+            if link.session:
+                link.session.load(link.needs)
+        self._connections.start(self._service.tasks)
+        secrets = self._inventory.secret_names - {"KILLSWITCH_PIN"}
+        if missing := sorted(name for name in secrets if not os.environ.get(name)):
+            self._service.say(
+                f"warning: its environment lacks {', '.join(missing)}; set that, and restart it"
+            )
+        duties = [self.enforcer.run, self._leases.hold, self._warm_venues]
+        self._duties = [self._service.tasks.spawn(self._persist(duty)) for duty in duties]
+
+    async def shut_down(self) -> None:
+        """End the duties, as a clean shutdown does: with the leases disarmed."""
+        await self._leases.leave()
+        self._end_duties()
+
+    async def give_way(self, successor: "Runtime") -> None:
+        """End the duties, and hang up once the halts that began here are over."""
+        self._duties[0].cancel()  # The successor enforces, and may protect what this inventory would stop.
+        await self._leases.leave(successor._inventory)
+        self._end_duties()
+        activity = self._service.activity
+        runs, give_up = list(activity.runs), asyncio.get_running_loop().time() + _LONGEST_RUN
+        try:
+            await asyncio.sleep(1.0)  # One that is still at its PIN is not listed yet.
+            runs += activity.runs
+            while any(run.ended is None for run in runs) and asyncio.get_running_loop().time() < give_up:
+                await asyncio.sleep(0.2)
+        finally:
+            await self.close(hang_up=successor._connections is not self._connections)
+
+    async def close(self, *, hang_up: bool = True) -> None:
+        """Let go of everything. Leases stay as they are."""
+        self._end_duties()
+        if hang_up:
+            self._connections.close()
+        if self._venues:
+            await self._venues.close()
+
+    def _end_duties(self) -> None:
+        for duty in self._duties:
+            duty.cancel()
+
+    async def _persist(self, duty: Callable[[], Awaitable[None]]) -> None:
+        """A fault of ours must not leave halts unenforced, or let a lease run out."""
+        while True:
+            try:
+                return await duty()
+            except Exception as error:
+                cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                self._service.say(f"warning: unexpected {type(cause).__name__} in {duty.__qualname__}")
+            await asyncio.sleep(1.0)
+
+    async def _warm_venues(self) -> None:
+        told: list[str] = []
+        while self._venues:
+            problems = await self._venues.warm()
+            for problem in (problem for problem in problems if problem not in told):
+                self._service.say(f"warning: {problem}")
+            if not problems:
+                self._service.say(f"venues ready: {', '.join(self._inventory.venues)}")
+            told = problems
+            await asyncio.sleep(_VENUE_RETRY if problems else _MARKETS_LAST)
+
+
+def _controller(inventory: Inventory) -> str:
+    """The same after a restart, and another for any `serve` that can run beside this one."""
+    place = (os.uname().nodename, state_root(), os.path.normpath(inventory.path))
+    return hashlib.sha256(os.fsencode("\0".join(place))).hexdigest()[:16]
+
+
+def _same_servers(old: Inventory, new: Inventory) -> bool:
+    """A local shell and `ssh` inherit an environment from which the secrets were taken."""
+    return (old.servers, old.secret_names) == (new.servers, new.secret_names)
+
+
+_Mark = tuple[int, ...] | None
+
+
+class InventoryWatcher:
+    """A file is read once it has stopped changing: half of an inventory can be a valid one."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._path = inventory.path
+        self._seen: _Mark = ()
+        self._read: _Mark = ()
+
+    async def look(self, current: Inventory, *, forced: bool) -> Inventory | None:
+        """The new inventory, if there is one. Raises, once, for a file that will not do."""
+        before, self._seen = self._seen, await in_thread(self._mark)
+        if not forced and (self._seen != before or self._seen == self._read):
+            return None
+        self._read = self._seen
+        inventory = await in_thread(lambda: load(self._path))
+        if inventory.digest == current.digest:
+            return None
+        web.check(inventory)
+        return inventory
+
+    def _mark(self) -> _Mark:
+        try:
+            found = os.stat(self._path)
+        except OSError:
+            return None
+        return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -3,7 +3,7 @@ import hmac
 
 import pytest
 
-from killswitch.alerts.authentication import is_signed, shows_secret
+from killswitch.alerts.senders import is_signed, shows_secret
 from killswitch.inventory import Secret
 from killswitch.inventory.sections.serve import AlertSource
 

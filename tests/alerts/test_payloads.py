@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from killswitch.alerts.payloads import BadPayload, parse
+from killswitch.alerts.senders import BadPayload, parse
 from killswitch.inventory import Secret
 from killswitch.inventory.sections.serve import AlertSource
 from tests.alerts.samples import alert, datadog, group, pagerduty

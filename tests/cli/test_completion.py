@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from click.shell_completion import ShellComplete
 
-from killswitch.cli._app import _root
+from killswitch.cli.app import root
 from tests.cli.desk import Terminal
 from tests.fleet import needs
 
@@ -15,7 +15,7 @@ BARE = {"bash": ["--norc"], "zsh": ["--no-rcs"], "fish": ["--no-config"]}
 
 
 def offers(*words):
-    completions = ShellComplete(_root, {}, "killswitch", "").get_completions(list(words[:-1]), words[-1])
+    completions = ShellComplete(root, {}, "killswitch", "").get_completions(list(words[:-1]), words[-1])
     return [completion.value for completion in completions]
 
 

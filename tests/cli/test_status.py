@@ -1,3 +1,9 @@
+import pytest
+
+from killswitch.report.lines import plain
+from killswitch.report.status import readiness_lines
+
+
 def test_a_quiet_fleet_shows_what_runs(desk):
     lines = desk.run("status").expect(0).stdout.splitlines()
 
@@ -26,3 +32,9 @@ def test_only_leaves_an_unreachable_server_out(desk):
 
     assert desk.run("status").stdout.endswith("NO HALT SEEN; UNKNOWN: far\n")
     assert "far" not in desk.run("status", "--only", "office").expect(0).stdout
+
+
+@pytest.mark.parametrize(("age", "words"), [(5, "just now"), (3700, "1 hour ago"), (3 * 86400, "3 days ago")])
+def test_status_gives_the_age_of_the_last_drill_in_round_figures(age, words):
+    lines = readiness_lines({"serve": {"state": "silent"}, "last_drill": {"age": age}})
+    assert plain(lines).splitlines() == ["Not armed: `serve` does not answer", f"Last drill passed {words}"]

@@ -10,9 +10,9 @@ from pathlib import Path
 import click
 import pytest
 
-from killswitch.cli._app import _root
-from killswitch.cli._invocation import Invocation
-from killswitch.cli._progress import Progress
+from killswitch.cli.app import root
+from killswitch.cli.invocation import Invocation
+from killswitch.cli.terminal import Progress
 from killswitch.switch import KillSwitch
 from tests.cli.desk import EVERYTHING
 
@@ -26,7 +26,7 @@ DOCS = Path(__file__).parents[2] / "docs" / "commands.md"
         ([], "Examples:"),
         (["stop"], "did you mean halt?"),
         (["statsu"], "did you mean status?"),
-        (["_app"], "use halt, status, resume"),
+        (["app"], "use halt, status, resume"),
         (["halt"], "halt asset NAME"),
         (["halt", "0"], "halt trading"),
         (["halt", "BTC-USD"], "halt asset NAME"),
@@ -60,7 +60,7 @@ def test_each_example_in_the_help_parses_and_each_option_is_documented(desk, nam
     examples = re.findall(
         rf"^ +killswitch {name}\b([^>\n]*)", desk.run(name, "--help").expect(0).stdout, re.M
     )
-    command = _root.get_command(click.Context(_root), name)
+    command = root.get_command(click.Context(root), name)
 
     assert examples
     for example in examples:
@@ -133,7 +133,7 @@ def test_the_entry_point_and_the_report_load_no_third_party_module():
     program = """if True:
         import sys
         before = set(sys.modules)
-        import killswitch.cli._invocation, killswitch.cli._progress, killswitch.report.result
+        import killswitch.cli.invocation, killswitch.cli.terminal, killswitch.report.result
         print({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
     """
 

@@ -18,7 +18,7 @@ _LAZY = (
     "structlog",
     "pydantic.fields",
     "pydantic.types",
-    "killswitch.cli._app",
+    "killswitch.cli.app",
     "killswitch.cli.halt",
     "killswitch.cli.resume",
 )

@@ -51,7 +51,7 @@ def test_nothing_is_ever_overwritten(occupy, capfd):
 
 
 def test_a_file_that_appears_during_the_prompt_is_kept(monkeypatch):
-    monkeypatch.setattr("killswitch.cli.pin.new_pin_hash", lambda run: FILE.write_text("mine") and "none")
+    monkeypatch.setattr("killswitch.cli.init.new_pin_hash", lambda run: FILE.write_text("mine") and "none")
     assert (main(["init"]), FILE.read_text()) == (2, "mine")
 
 

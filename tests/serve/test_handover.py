@@ -9,7 +9,7 @@ import threading
 import pexpect
 import pytest
 
-from killswitch.serve import wire
+from killswitch.serve import client
 from tests.fleet import PHRASE, PIN, Controller, untraced, wait_until
 from tests.fleet.controller import COMMAND
 from tests.fleet.processes import signal_all
@@ -19,12 +19,12 @@ from tests.serve.rig import audit, entry, records, write_inventory
 LOGIN = "Accepted publickey"
 SPY = """
 import sys
-from killswitch.serve import wire
-ask = wire.Call.ask
+from killswitch.serve import client
+ask = client.ServeCall.ask
 def spy(*arguments):
     print(*filter(sys.modules.get, sys.modules), file=sys.stderr)
     return ask(*arguments)
-wire.Call.ask = spy
+client.ServeCall.ask = spy
 from killswitch.cli import main
 sys.exit(main())
 """
@@ -175,7 +175,7 @@ def test_what_serve_lacks_a_secret_for_is_done_by_the_command(fleet, controller,
 def test_another_users_socket_is_told_nothing(fleet, controller, bot, monkeypatch):
     write_inventory(fleet, entries={"bot": entry(bot, "agent")})
     monkeypatch.setenv("KILLSWITCH_STATE_DIR", str(controller.state))
-    path, heard = wire.address(str(controller.inventory)), []
+    path, heard = client.address(str(controller.inventory)), []
     os.makedirs(os.path.dirname(path))
 
     def overhear():
@@ -184,7 +184,7 @@ def test_another_users_socket_is_told_nothing(fleet, controller, bot, monkeypatc
                 heard.append(connection.recv(1000))
 
     with socket.socket(socket.AF_UNIX) as listener:
-        wire.reach(path, listener.bind)
+        client.reach(path, listener.bind)
         os.seteuid(2002)
         try:
             listener.listen()

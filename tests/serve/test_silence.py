@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from killswitch.serve import wire
+from killswitch.serve import client
 from tests.fleet import untraced
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 SERVE = """
 import socket, sys, time
-from killswitch.serve import wire
+from killswitch.serve import client
 
 def work(seconds, pause):
     end = time.monotonic() + seconds
@@ -27,7 +27,7 @@ def spin(seconds):
         pass
 
 listener = socket.socket(socket.AF_UNIX)
-wire.reach(sys.argv[1], listener.bind)
+client.reach(sys.argv[1], listener.bind)
 listener.listen()
 print(flush=True)
 caller, _ = listener.accept()
@@ -46,12 +46,12 @@ SILENCES = {
 @pytest.mark.parametrize(("silence", "heard"), SILENCES.values(), ids=SILENCES)
 def test_it_waits_only_for_one_that_is_short_of_processor_time(tmp_path, silence, heard):
     inventory = str(tmp_path / "killswitch.yaml")
-    os.makedirs(os.path.dirname(address := wire.address(inventory)))
+    os.makedirs(os.path.dirname(address := client.address(inventory)))
     command = [sys.executable, "-c", SERVE, address, silence]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=untraced(os.environ)) as serve:
         try:
             serve.stdout.readline()
-            with contextlib.closing(wire.Call.to(inventory)) as call:
+            with contextlib.closing(client.ServeCall.to(inventory)) as call:
                 assert (call.ask({}, 60), call.listen()) == (b"taken", heard)
         finally:
             serve.kill()

@@ -18,8 +18,9 @@ from urllib.parse import urlsplit
 import yaml
 
 from killswitch import KillSwitch
-from killswitch.serve.web import Activity, serving
-from killswitch.serve.web.tokens import hash_token
+from killswitch.serve.runs import Activity
+from killswitch.serve.web.auth import hash_token
+from killswitch.serve.web.server import serving
 from killswitch.switch.guards import hash_pin
 from tests.fleet import wait_until
 
@@ -43,7 +44,7 @@ _pin_hash = functools.cache(hash_pin)
 
 
 class Rig:
-    """Also the application's Host. The application runs on a thread, so that tests can be plain functions."""
+    """Also the application's `serve`. It runs on a thread, so that tests can be plain functions."""
 
     def __init__(self, folder):
         self.folder, self.path = folder, folder / "killswitch.yaml"

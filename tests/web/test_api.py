@@ -8,8 +8,8 @@ import pytest
 from killswitch import KillSwitch, Level
 from killswitch.cli import main
 from killswitch.journal import Journal
-from killswitch.serve.web import reading
-from killswitch.serve.web.tokens import hash_token
+from killswitch.serve.web import overview
+from killswitch.serve.web.auth import hash_token
 from killswitch.session import Session
 from tests.alerts.samples import PLAYBOOKS
 from tests.fleet import wait_until
@@ -195,7 +195,7 @@ def test_the_state_never_offers_a_reading_from_before_a_halt_or_long_ago(rig, mo
     assert (overtaken["active_level"], overtaken["fleet"].get("daemons")) == (1, None)
     assert labels(rig.state())["btc-bot"].startswith("halted")
     assert [entry["reason"] for entry in rig.state("recent")["recent"]["entries"]] == ["spread"]
-    monkeypatch.setattr(reading, "_SLACK", -3600)
+    monkeypatch.setattr(overview, "_SLACK", -3600)
     assert rig.api("state").json["fleet"] == {"current": False, "age": None, "error": None}
 
 

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from killswitch.serve.web import Activity, SetupError, check, door, needs_rebind, serving
+from killswitch import UsageError
+from killswitch.serve.runs import Activity
+from killswitch.serve.web import listener
+from killswitch.serve.web.server import check, needs_rebind, serving
 from tests.alerts.samples import alert, group
 from tests.fleet import needs, wait_until
 from tests.web.rig import EVERYONE, TOKENS, TRADERS
@@ -53,7 +56,7 @@ def still_open(ends):
 )
 def test_it_refuses_to_start_unsafely(rig, monkeypatch, keys, cause):
     monkeypatch.setenv("BLANK", " \n")
-    with pytest.raises(SetupError, match=cause):
+    with pytest.raises(UsageError, match=cause):
         check(rig.write(**keys).switch.inventory)
 
 
@@ -67,7 +70,7 @@ def test_a_proxy_allows_any_address_and_changing_it_needs_a_new_socket(rig):
 async def test_a_port_in_use_is_a_clear_error(rig):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         rig.write(serve={"listen": holder.getsockname()[1]})
-        with pytest.raises(SetupError, match="already in use"):
+        with pytest.raises(UsageError, match="already in use"):
             await serving(rig).__aenter__()
 
 
@@ -105,7 +108,7 @@ def test_cookies_and_headers_are_as_strict_as_the_connection_allows(rig, tls, wa
 @needs("openssl")
 @pytest.mark.parametrize("secure", [False, True], ids=["half-a-request", "no-handshake"])
 def test_slow_clients_make_room_for_a_real_alert(rig, tls, connect, monkeypatch, secure):
-    monkeypatch.setattr(door, "_MOST_CONNECTIONS", 16)
+    monkeypatch.setattr(listener, "_MOST_CONNECTIONS", 16)
     rig.start(serve={"tls": tls} if secure else {})
     slow = [connect(b"" if secure else b"POST /alerts/prom HTTP/1.1\r\nHost:") for _ in range(60)]
     assert rig.alert(group(alert())).status == 202
@@ -115,7 +118,7 @@ def test_slow_clients_make_room_for_a_real_alert(rig, tls, connect, monkeypatch,
 
 
 def test_a_silent_client_is_dropped_in_time_but_an_operators_slow_halt_is_not(rig, connect, monkeypatch):
-    monkeypatch.setattr(door, "_PROBATION", 0.5)
+    monkeypatch.setattr(listener, "_PROBATION", 0.5)
     rig.start(hooks={"slow": {"level": "trading", "run": "sleep 1"}})
     silent = connect()
     assert rig.api("halt", {"level": 2}).status == 200
@@ -123,7 +126,7 @@ def test_a_silent_client_is_dropped_in_time_but_an_operators_slow_halt_is_not(ri
 
 
 def test_bodies_that_await_their_signature_share_a_budget_and_the_largest_goes(rig, connect, monkeypatch):
-    monkeypatch.setattr(door, "_MOST_UNPROVEN_BYTES", 100_000)
+    monkeypatch.setattr(listener, "_MOST_UNPROVEN_BYTES", 100_000)
     head = b"POST /alerts/pd HTTP/1.0\r\nX-PagerDuty-Signature: v1=0\r\nContent-Length: 999999\r\n\r\n"
     rig.start()
     large, small = connect(head + b" " * 90_000), connect(head + b" " * 20_000)

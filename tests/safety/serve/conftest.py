@@ -27,7 +27,7 @@ class Serving:
     async def rounds(self, number=6):
         """Wait until every armed server has been read this many times more."""
         for _ in range(number):
-            now, watches = asyncio.get_running_loop().time(), self.service._post.enforcer
+            now, watches = asyncio.get_running_loop().time(), self.service._runtime.enforcer
             await until(lambda now=now, of=watches: all(w.looked > now for w in list(of._watches.values())))
 
     async def stop(self):
@@ -36,7 +36,7 @@ class Serving:
 
     async def crash(self):
         self.task.cancel()
-        await asyncio.wait([self.task, *self.service._tasks])
+        await asyncio.wait([self.task, *self.service.tasks.cancel()])
 
 
 @pytest.fixture

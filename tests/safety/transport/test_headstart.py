@@ -112,5 +112,4 @@ def test_the_command_connects_early_only_where_no_guard_can_refuse(desk, control
     run = controller.halt("trading", env={"PYTHONPROFILEIMPORTTIME": 1}).expect(0)
     assert (desk.bot.gone, len(desk.take_logins())) == (True, 1)
     imports = [line.rpartition("|")[2].strip() for line in run.stderr.splitlines()]
-    assert "click" not in imports
-    assert imports.index("killswitch.headstart") < imports.index("dataclasses")
+    assert imports.index("killswitch.headstart") < min(imports.index("click"), imports.index("dataclasses"))

@@ -1,10 +1,15 @@
-"""`killswitch pin`."""
+"""`killswitch pin` and `killswitch token`: the hashes that the inventory keeps."""
 
+import json
 import os
 
-from killswitch.cli._command import subcommand
-from killswitch.cli._invocation import Invocation
+import click
+
+from killswitch.cli.invocation import Invocation
+from killswitch.cli.options import subcommand
 from killswitch.model import UsageError
+from killswitch.serve.web.auth import hash_token, new_token
+from killswitch.switch.guards import MIN_LENGTH, hash_pin
 
 
 @subcommand(
@@ -29,7 +34,6 @@ def pin(run: Invocation) -> int:
 
 def new_pin_hash(run: Invocation) -> str:
     """The hash of a PIN that is typed twice, or is in KILLSWITCH_PIN."""
-    from killswitch.switch.guards import MIN_LENGTH, hash_pin
 
     given = os.environ.get("KILLSWITCH_PIN")
     if given and run.interactive:
@@ -42,3 +46,28 @@ def new_pin_hash(run: Invocation) -> str:
     if not given and run.ask("Again: ", hidden=True) != chosen:
         raise UsageError("the two PINs differ; try again")
     return hash_pin(chosen)
+
+
+@subcommand(
+    examples="""
+    killswitch token ana
+    killswitch token deploy-bot --json
+"""
+)
+@click.argument("name")
+def token(run: Invocation, name: str) -> int:
+    """Make an operator's token for the page and the API.
+
+    It is shown once and stored nowhere. The inventory keeps only its hash.
+    """
+
+    if not name.strip() or not name.isprintable():
+        raise UsageError("an operator's name must be one line of ordinary characters, such as ana")
+    secret = new_token()
+    if run.json:
+        run.emit({"operator": name, "token": secret, "hash": hash_token(secret)})
+        return 0
+    entry = f"serve:\n  operators:\n    {json.dumps(name, ensure_ascii=False)}: {hash_token(secret)}"
+    return run.deliver(
+        f"The token for {name}, shown only now:\n\n{secret}\n\nAdd to the inventory:\n\n{entry}\n"
+    )

@@ -1,14 +1,17 @@
-"""The decorator that makes a function a subcommand, and the options that several share."""
+"""The decorator that makes a function a subcommand, the options that several share, and what Tab offers."""
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from killswitch.cli import _complete
-from killswitch.cli._invocation import Invocation
+from killswitch.cli.invocation import Invocation
+from killswitch.model import Level
+
+if TYPE_CHECKING:
+    from killswitch.inventory import Inventory
 
 Handler = Callable[..., int | None]
 
@@ -72,11 +75,41 @@ def _readable(_: click.Context, __: click.Parameter, text: str) -> str:
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
+
+
+def among(words: Iterable[str]) -> Completer:
+    """Completion from fixed words."""
+    return lambda _, __, typed: _beginning(typed, words)
+
+
+def _beginning(typed: str, words: Iterable[str]) -> list[str]:
+    return [w for w in dict.fromkeys(words) if w.isprintable() and w.casefold().startswith(typed.casefold())]
+
+
+def _from_inventory(names: "Callable[[Inventory], Iterable[str]]") -> Completer:
+    def complete(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+        from killswitch.inventory import InventoryError, find, load  # An armed halt does without.
+
+        try:
+            inventory = load(find(context.ensure_object(Invocation).inventory_path)[0])
+        except InventoryError:
+            return []
+        return _beginning(typed, names(inventory))
+
+    return complete
+
+
+level_words = among([level.word for level in Level if level])
+only_names = _from_inventory(lambda i: [*i.groups, *i.servers, *i.registries, *i.venues])
+daemon_names = _from_inventory(lambda i: i.daemons)
+asset_names = _from_inventory(lambda i: [a for daemon in i.daemons.values() for a in daemon.assets or ()])
+
 only_option = click.option(
     "--only",
     multiple=True,
     metavar="NAME",
-    shell_complete=_complete.only_names,
+    shell_complete=only_names,
     help="Just this server, group, registry or venue. Repeatable.",
 )
 reason_option = click.option(

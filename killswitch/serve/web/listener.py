@@ -30,7 +30,7 @@ def listening(address: Address) -> socket.socket:
 
 
 @dataclass(eq=False, slots=True)
-class Visitor:
+class Peer:
     """One connection."""
 
     socket: socket.socket
@@ -40,31 +40,31 @@ class Visitor:
     transport: asyncio.Transport | None = None
 
 
-class Door:
+class Listener:
     """The connections of one listening socket."""
 
     def __init__(self) -> None:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # The rest are for SSH: a flood here must not cost a halt its servers.
         self._room = _MOST_CONNECTIONS if descriptors < 0 else min(_MOST_CONNECTIONS, descriptors // 4)
-        self._visitors: dict[int, Visitor] = {}
-        self._greetings: set[asyncio.Task[None]] = set()
+        self._peers: dict[int, Peer] = {}
+        self._handshakes: set[asyncio.Task[None]] = set()
 
-    async def admit(
+    async def accept(
         self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
     ) -> None:
         """Accept until cancelled."""
         loop = asyncio.get_running_loop()
-        knock = asyncio.Event()
-        loop.add_reader(listener, knock.set)
+        pending = asyncio.Event()
+        loop.add_reader(listener, pending.set)
         sweeper = asyncio.create_task(self._sweep())
         try:
-            while await knock.wait():
-                knock.clear()
+            while await pending.wait():
+                pending.clear()
                 try:
                     # A few at a time, so that each is heard before enough others come to push it out.
                     for _ in range(max(1, self._room // 32)):
-                        self._welcome(listener.accept()[0], protocol, tls)
+                        self._take(listener.accept()[0], protocol, tls)
                 except BlockingIOError:
                     pass
                 except OSError:  # Out of descriptors, most likely.
@@ -76,70 +76,70 @@ class Door:
 
     async def clear(self, *, trusted_too: bool) -> None:
         """Drop connections, without waiting for their clients."""
-        for visitor in list(self._visitors.values()):
-            if trusted_too or not visitor.trusted:
-                self._evict(visitor)
-        await asyncio.gather(*self._greetings)
+        for peer in list(self._peers.values()):
+            if trusted_too or not peer.trusted:
+                self._evict(peer)
+        await asyncio.gather(*self._handshakes)
         await asyncio.sleep(0)
 
-    def visitor(self, transport: asyncio.BaseTransport | None) -> Visitor | None:
+    def peer(self, transport: asyncio.BaseTransport | None) -> Peer | None:
         """Whose connection this is, unless it has gone."""
         end = transport.get_extra_info("socket") if transport else None
-        return self._visitors.get(end.fileno()) if end else None
+        return self._peers.get(end.fileno()) if end else None
 
     @contextlib.contextmanager
-    def trusting(self, visitor: Visitor | None) -> Iterator[None]:
+    def trusting(self, peer: Peer | None) -> Iterator[None]:
         """Keep the connection for as long as the block runs."""
-        if visitor:
-            visitor.trusted, visitor.unproven_bytes = True, 0
+        if peer:
+            peer.trusted, peer.unproven_bytes = True, 0
         try:
             yield
         finally:
-            if visitor:
-                visitor.trusted, visitor.since = False, time.monotonic()
+            if peer:
+                peer.trusted, peer.since = False, time.monotonic()
 
-    def weigh(self, visitor: Visitor | None, size: int) -> None:
+    def weigh(self, peer: Peer | None, size: int) -> None:
         """Note how much body is held for a signature that is not checked yet. The heaviest goes first."""
-        if visitor:
-            visitor.unproven_bytes = size
-        if size and sum(one.unproven_bytes for one in self._visitors.values()) > _MOST_UNPROVEN_BYTES:
-            self._evict(max(self._visitors.values(), key=lambda one: one.unproven_bytes))
+        if peer:
+            peer.unproven_bytes = size
+        if size and sum(one.unproven_bytes for one in self._peers.values()) > _MOST_UNPROVEN_BYTES:
+            self._evict(max(self._peers.values(), key=lambda one: one.unproven_bytes))
 
-    def _welcome(
+    def _take(
         self, end: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
     ) -> None:
-        if len(self._visitors) >= self._room:
-            self._visitors = {fd: one for fd, one in self._visitors.items() if one.socket.fileno() >= 0}
-        if len(self._visitors) >= self._room:
+        if len(self._peers) >= self._room:
+            self._peers = {fd: one for fd, one in self._peers.items() if one.socket.fileno() >= 0}
+        if len(self._peers) >= self._room:
             self._evict_oldest()
-        visitor = self._visitors[end.fileno()] = Visitor(end, time.monotonic())
-        greeting = asyncio.create_task(self._greet(visitor, protocol, tls))
-        self._greetings.add(greeting)
-        greeting.add_done_callback(self._greetings.discard)
+        peer = self._peers[end.fileno()] = Peer(end, time.monotonic())
+        handshake = asyncio.create_task(self._shake_hands(peer, protocol, tls))
+        self._handshakes.add(handshake)
+        handshake.add_done_callback(self._handshakes.discard)
 
-    async def _greet(
-        self, visitor: Visitor, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
+    async def _shake_hands(
+        self, peer: Peer, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
     ) -> None:
         loop = asyncio.get_running_loop()
         try:
-            visitor.transport, _ = await loop.connect_accepted_socket(protocol, visitor.socket, ssl=tls)
+            peer.transport, _ = await loop.connect_accepted_socket(protocol, peer.socket, ssl=tls)
         except OSError:
             return  # asyncio closes the socket of a failed handshake.
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_PROBATION / 5)
-            for visitor in list(self._visitors.values()):
-                if not visitor.trusted and time.monotonic() - visitor.since > _PROBATION:
-                    self._evict(visitor)
+            for peer in list(self._peers.values()):
+                if not peer.trusted and time.monotonic() - peer.since > _PROBATION:
+                    self._evict(peer)
 
     def _evict_oldest(self) -> None:
-        if waiting := [visitor for visitor in self._visitors.values() if not visitor.trusted]:
-            self._evict(min(waiting, key=lambda visitor: visitor.since))
+        if waiting := [peer for peer in self._peers.values() if not peer.trusted]:
+            self._evict(min(waiting, key=lambda peer: peer.since))
 
-    def _evict(self, visitor: Visitor) -> None:
-        self._visitors = {fd: one for fd, one in self._visitors.items() if one is not visitor}
+    def _evict(self, peer: Peer) -> None:
+        self._peers = {fd: one for fd, one in self._peers.items() if one is not peer}
         with contextlib.suppress(OSError):
-            visitor.socket.shutdown(socket.SHUT_RDWR)  # This ends a handshake too.
-        if visitor.transport and visitor.socket.fileno() >= 0:
-            visitor.transport.abort()
+            peer.socket.shutdown(socket.SHUT_RDWR)  # This ends a handshake too.
+        if peer.transport and peer.socket.fileno() >= 0:
+            peer.transport.abort()

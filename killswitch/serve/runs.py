@@ -1,18 +1,18 @@
-"""The halts and resumes of a running `serve`, as the page and /metrics watch them."""
+"""The work under way in `serve`: background tasks, and the halts and resumes that the page watches."""
 
 import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
-from killswitch.model import Halt, HaltResult, Level, Step
+from killswitch.model import Halt, HaltResult, Level, Step, UsageError
+from killswitch.switch import KillSwitch
 
-if TYPE_CHECKING:
-    from killswitch.switch import KillSwitch
+T = TypeVar("T")
 
 BUCKETS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 
@@ -31,7 +31,7 @@ class Run:
 
 
 @dataclass(slots=True)
-class Tally:
+class Totals:
     """Totals since `serve` started."""
 
     halts: Counter[tuple[int, bool]] = field(default_factory=Counter)
@@ -58,14 +58,14 @@ class Activity:
     def __init__(self) -> None:
         self.runs: list[Run] = []
         """Those under way, and those that ended since the latest began."""
-        self.tally = Tally()
+        self.totals = Totals()
         self.version = 0
         """Rises whenever there is something new to show."""
         self.epoch = 0
         """Rises whenever the fleet may have changed, so that what was read before is out of date."""
         self._news = asyncio.Event()
 
-    async def halt(self, switch: "KillSwitch", level: Level, **keywords: Any) -> HaltResult:
+    async def halt(self, switch: KillSwitch, level: Level, **keywords: Any) -> HaltResult:
         """`switch.halt_async`, watched."""
         run, theirs = Run("halt", keywords.get("actor") or ""), keywords.pop("on_accept", None)
 
@@ -78,10 +78,10 @@ class Activity:
 
         result = await self._watch(run, partial(switch.halt_async, level, on_accept=accepted), keywords)
         if not result.refused and not result.dry_run:
-            self.tally.add(result)
+            self.totals.add(result)
         return result
 
-    async def resume(self, switch: "KillSwitch", **keywords: Any) -> HaltResult:
+    async def resume(self, switch: KillSwitch, **keywords: Any) -> HaltResult:
         """`switch.resume_async`, watched."""
         return await self._watch(Run("resume", keywords.get("actor") or ""), switch.resume_async, keywords)
 
@@ -131,3 +131,54 @@ class Activity:
         if run not in self.runs:
             self.runs = [*(other for other in self.runs if other.ended is None), run]
             self.touch()
+
+
+class Tasks:
+    """Work that outlives the request which began it."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._vital: dict[asyncio.Task[Any], bool] = {}
+
+    def spawn(self, work: Coroutine[Any, Any, T], vital: bool = False) -> asyncio.Task[T]:
+        """Run `work` in the background. A shutdown gives `vital` work time to end."""
+        task = asyncio.create_task(work)
+        self._vital[task] = vital
+        task.add_done_callback(self._ended)
+        return task
+
+    async def finish(self, patience: float) -> None:
+        """Wait for the vital work, and for any that it begins."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while vital := [task for task, matters in self._vital.items() if matters]:
+                    await asyncio.wait(vital)
+
+    def cancel(self) -> list[asyncio.Task[Any]]:
+        """Abandon all of it. Returns the tasks, which may need a moment to end."""
+        return [task for task in self._vital if task.cancel()]
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        del self._vital[task]
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, UsageError):
+            # Its text stays out: it may quote a PIN.
+            where = getattr(task.get_coro(), "__qualname__", "serve")
+            self._say(f"warning: unexpected {type(error).__name__} in {where}")
+
+
+class Serving(Protocol):
+    """What the routes need of the running `serve`."""
+
+    @property
+    def switch(self) -> KillSwitch:
+        """The current one, which a reload replaces."""
+
+    @property
+    def activity(self) -> Activity:
+        """Every front end's halts and resumes go through this."""
+
+    def armed(self) -> tuple[int, int]:
+        """The servers that are armed, and all of them."""
+
+    def say(self, text: str) -> None:
+        """Print one line, without blocking."""

@@ -1,35 +1,38 @@
-"""What every command shares: the inventory, the screen, the prompts and the signals. Free of click."""
+"""What every command shares: the inventory, the screen, the prompts and the handling of signals."""
 
 import json
 import os
+import signal
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from killswitch.cli._screen import STDERR, STDOUT, Outbox, Screen
-from killswitch.model import SCHEMA, UsageError
+from killswitch.cli.terminal import STDERR, STDOUT, Outbox, Progress, Screen, ask
+from killswitch.model import SCHEMA, HaltResult, Step, UsageError
 from killswitch.report.lines import CommandLine, Line, Tone, short_path
+from killswitch.report.result import result_lines
+from killswitch.serve.client import Handover
 
+# The functions here import these late: an armed halt needs none, and loading them would slow its servers.
 if TYPE_CHECKING:
     import asyncio
 
-    from killswitch.cli._progress import Progress
     from killswitch.inventory import Inventory
-    from killswitch.model import HaltResult, Step
     from killswitch.switch import KillSwitch
 
 T = TypeVar("T")
 
 
-class Refused(Exception):
+class NotAllowed(Exception):
     """A guard or the operator said no, and nothing was done: exit 3."""
 
 
 class Invocation:
     """One run of the command line."""
 
-    def __init__(self, *, as_json: bool = False) -> None:
-        self.json = as_json
+    def __init__(self, *, as_json: bool = False, handover: Handover | None = None) -> None:
+        self.json, self.handover = as_json, handover or Handover()
         self.inventory_path: str | None = None
         self.last_good = False
         self.outbox = Outbox()
@@ -63,11 +66,22 @@ class Invocation:
         self.last_good = last_good
         path, shadowed = find(self.inventory_path)
         inventory = load(path, last_good=last_good)
-        self.warnings += [f"this inventory shadows {short_path(str(other))}" for other in shadowed]
-        self.warnings += [warning for warning in inventory.warnings[:1] if "last good copy" in warning]
-        header = Line(f"{inventory.name}  {short_path(str(inventory.path))}", Tone.STRONG, whole=True)
-        (screen or self.screen).show([header, *(Line(f"Warning: {w}", Tone.WARN) for w in self.warnings)])
+        stale = [warning for warning in inventory.warnings[:1] if "last good copy" in warning]
+        self.introduce(inventory.name, str(inventory.path), shadowed, stale, screen)
         return inventory
+
+    def introduce(
+        self,
+        name: str,
+        path: str,
+        shadowed: Iterable[object],
+        warnings: Iterable[str] = (),
+        screen: Screen | None = None,
+    ) -> None:
+        """Print which inventory this is, and what is odd about it."""
+        self.warnings += [*(f"this inventory shadows {short_path(str(one))}" for one in shadowed), *warnings]
+        header = Line(f"{name}  {short_path(path)}", Tone.STRONG, whole=True)
+        (screen or self.screen).show([header, *(Line(f"Warning: {w}", Tone.WARN) for w in self.warnings)])
 
     def switch(
         self, *, last_good: bool = False, fallback: tuple[Sequence[str], Sequence[str]] | None = None
@@ -101,15 +115,13 @@ class Invocation:
         return self.stderr if self.stderr.is_terminal else self.screen
 
     def ask(self, question: str, *, hidden: bool = False, about: Iterable[Line] = ()) -> str | None:
-        """A typed answer, or None with no terminal. Ctrl-C and Ctrl-D raise `Refused`."""
-        from killswitch.cli._prompt import ask
-
+        """A typed answer, or None with no terminal. Ctrl-C and Ctrl-D raise `NotAllowed`."""
         if not self.interactive:
             return None
         self.prompts.show(about)
         answer = ask(question, self.prompts, self.outbox, hidden=hidden)
         if answer is None:
-            raise Refused("Cancelled")
+            raise NotAllowed("Cancelled")
         return answer
 
     def pin(self, about: Iterable[Line] = ()) -> str | None:
@@ -117,12 +129,12 @@ class Invocation:
         return os.environ.get("KILLSWITCH_PIN") or self.ask("PIN: ", hidden=True, about=about)
 
     def confirm(self, question: str) -> None:
-        """Return if the operator says yes. Otherwise, or with no terminal, raise `Refused`."""
+        """Return if the operator says yes. Otherwise, or with no terminal, raise `NotAllowed`."""
         answer = self.ask(f"{question} [y/N] ")
         if answer is None:
-            raise Refused("There is no terminal to ask on; add --yes to go ahead")
+            raise NotAllowed("There is no terminal to ask on; add --yes to go ahead")
         if answer.strip().casefold() not in ("y", "yes"):
-            raise Refused("Cancelled")
+            raise NotAllowed("Cancelled")
 
     def emit(self, document: dict[str, Any]) -> None:
         """Print the run's one JSON document."""
@@ -147,10 +159,8 @@ class Invocation:
         else:
             self.screen.show(lines)
 
-    def finish(self, result: "HaltResult", retry: Sequence[str] = ()) -> int:
+    def finish(self, result: HaltResult, retry: Sequence[str] = ()) -> int:
         """Print the result of a halt or a resume, and return its exit code."""
-        from killswitch.report.result import result_lines
-
         if self.json:
             self.emit({**result.to_dict(), "warnings": self.all_warnings(result.warnings)})
         else:
@@ -158,22 +168,95 @@ class Invocation:
             self.screen.show([Line(), *result_lines(result, self.commands, retry)])
         return result.exit_code
 
-    def progress(self, expected: "Callable[[], Iterable[Step]]" = tuple, *, log: bool = False) -> "Progress":
+    def progress(self, expected: Callable[[], Iterable[Step]] = tuple, *, log: bool = False) -> Progress:
         """A live view for a `with` block. With `log`, failures also show at once where nothing redraws."""
-        from killswitch.cli._progress import Progress
-
         return Progress(self.screen, self.stderr if log else None, self.outbox, expected)
 
     def drive(self, work: "Callable[[asyncio.Event], Awaitable[T]]") -> T:
         """Run `work(interrupt)`. Ctrl-C and SIGTERM set `interrupt`; a hang-up changes nothing."""
-        from killswitch.cli._signals import drive
-
         return drive(work, lambda text: self.stderr.say(f"Warning: {text}", Tone.WARN))
 
     def consult(self, question: Callable[[], Awaitable[T]]) -> T:
         """Await what only reads the servers, under a clock. Ctrl-C and SIGTERM abandon it."""
-        from killswitch.cli._signals import unless
-
         with self.progress() as progress:
             progress.doing = "Asking the servers"
             return self.drive(lambda interrupt: unless(interrupt, question()))
+
+
+_TIDY_UP = 1.0
+_REPORT = 2.0
+
+
+def outlive_the_terminal() -> None:
+    """Carry on when the phone's connection drops. A handler, because children would inherit SIG_IGN."""
+    signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def drive(work: "Callable[[asyncio.Event], Awaitable[T]]", warn: Callable[[str], None]) -> T:
+    """Run `work(interrupt)`, with Ctrl-C and SIGTERM setting `interrupt`.
+
+    `asyncio.run` would wait without limit for stray tasks and threads before the report could be printed.
+    """
+    import asyncio
+
+    outlive_the_terminal()
+    loop = asyncio.new_event_loop()
+    interrupt = asyncio.Event()
+    loop.set_exception_handler(lambda _, context: warn(_describe(context)))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, interrupt.set)
+
+    async def run() -> T:
+        return await work(interrupt)
+
+    try:
+        return loop.run_until_complete(run())
+    finally:
+        loop.run_until_complete(_end_strays())
+        loop.close()
+        if interrupt.is_set():
+            let_the_report_out()
+
+
+class Interrupted(Exception):
+    """Ctrl-C or SIGTERM ended work that has no partial result."""
+
+
+async def unless(interrupt: "asyncio.Event", work: Awaitable[T]) -> T:
+    """The result of `work`, which is cancelled if `interrupt` is set first."""
+    import asyncio
+
+    task, watch = asyncio.ensure_future(work), asyncio.ensure_future(interrupt.wait())
+    await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
+    watch.cancel()
+    if interrupt.is_set():
+        task.cancel()
+        await asyncio.wait([task])
+        raise Interrupted
+    return task.result()
+
+
+async def _end_strays() -> None:
+    import asyncio
+
+    strays = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in strays:
+        task.cancel()
+    if strays:
+        await asyncio.wait(strays, timeout=_TIDY_UP)
+
+
+def let_the_report_out() -> None:
+    """People press Ctrl-C several times."""
+    until = time.monotonic() + _REPORT
+
+    def later(*_: object) -> None:
+        if time.monotonic() > until:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, later)
+
+
+def _describe(context: dict[str, Any]) -> str:
+    error = context.get("exception")
+    return f"{context['message']}: {type(error).__name__}: {error}" if error else str(context["message"])

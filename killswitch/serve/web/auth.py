@@ -1,20 +1,38 @@
-"""Browsers that have signed in. The journal keeps their hashes, so that a restart signs nobody out."""
+"""Operators' tokens, the browsers that have signed in with one, and the count of wrong guesses."""
 
 import contextlib
+import hashlib
+import hmac
+import math
 import secrets
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from killswitch.serve.web.tokens import hash_token
 
-SPACE = "sessions"
-LIFETIME = 30 * 86400
+def new_token() -> str:
+    """A token that a double tap selects whole."""
+    return f"ks_{secrets.token_hex(32)}"
+
+
+def hash_token(token: str) -> str:
+    """What `serve.operators` holds. A token is 256 random bits, so a fast hash is enough."""
+    return f"sha256${hashlib.sha256(token.strip().encode(errors='replace')).hexdigest()}"
+
+
+def holder(operators: Mapping[str, str], token: str) -> str | None:
+    """Whose token this is."""
+    hashed = hash_token(token)
+    return next((name for name, kept in operators.items() if hmac.compare_digest(kept, hashed)), None)
+
+
+SESSIONS_SPACE = "sessions"
+SESSION_LIFETIME = 30 * 86400
 _VERSION = 1
 _MOST_EACH = 20
 
 
-class Session(NamedTuple):
+class BrowserSession(NamedTuple):
     """It is bound to the token's hash, so replacing a token signs its holder out everywhere."""
 
     operator: str
@@ -27,14 +45,14 @@ class Session(NamedTuple):
 
 
 class Sessions:
-    """By the hash of their cookie."""
+    """By the hash of their cookie. The journal keeps them, so that a restart signs nobody out."""
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
-        self.open: dict[str, Session] = {}
+        self.open: dict[str, BrowserSession] = {}
         for key, record in stored.items():
             with contextlib.suppress(LookupError, TypeError, ValueError):
                 if record["version"] == _VERSION:
-                    self.open[key] = Session(
+                    self.open[key] = BrowserSession(
                         str(record["operator"]), record["token_hash"], float(record["expires"])
                     )
 
@@ -47,7 +65,7 @@ class Sessions:
         }
         for key in ended:
             del self.open[key]
-        self.open[hash_token(cookie)] = Session(operator, token_hash, now + LIFETIME)
+        self.open[hash_token(cookie)] = BrowserSession(operator, token_hash, now + SESSION_LIFETIME)
         return cookie, [hash_token(cookie), *ended]
 
     def end(self, cookie: str) -> list[str]:
@@ -65,3 +83,30 @@ class Sessions:
 def csrf_token(cookie: str) -> str:
     """What the page sends with each change. Another site can neither read it nor work it out."""
     return hash_token(f"csrf {cookie}").partition("$")[2]
+
+
+_MOST_GUESSERS = 10_000
+
+
+class Throttle:
+    """Allows each guesser a few wrong guesses in any period."""
+
+    def __init__(self, allowed: int, period: float) -> None:
+        self._allowed, self._period = allowed, period
+        self._guesses: dict[str, list[float]] = {}
+
+    def guess(self, guesser: str) -> int:
+        """Count a guess and return 0, or return the seconds until the next is allowed."""
+        now = time.monotonic()
+        recent = [at for at in self._guesses.pop(guesser, ()) if now - at < self._period]
+        self._guesses[guesser] = recent
+        if len(self._guesses) > _MOST_GUESSERS:
+            del self._guesses[next(iter(self._guesses))]
+        if len(recent) >= self._allowed:
+            return math.ceil(recent[0] + self._period - now)
+        recent.append(now)
+        return 0
+
+    def pardon(self, guesser: str) -> None:
+        """Take back the latest guess, which was not wrong after all."""
+        del self._guesses.get(guesser, [])[-1:]

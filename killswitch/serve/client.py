@@ -1,20 +1,25 @@
-"""The private socket of a running `serve`, from the caller's side.
+"""The client of a running `serve`: it hands a halt over, or asks which servers are armed.
 
-A halt waits for these imports, so they are only what Python has at hand. A request is a length and
+An armed halt waits for these imports, so they are only what Python has at hand. A request is a length and
 a marshalled dict; each reply is a line with a word and JSON. Both ends belong to the same user.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` would load enum.
 import _socket
 import marshal
 import os
 import sys
 import time
 
+from killswitch.identity import login, new_id
 from killswitch.paths import state_root
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
+    from typing import Any
+
+    from killswitch.inventory import Inventory
 
 VERSION = 1
 PATIENCE = 0.25
@@ -78,7 +83,7 @@ def _processor_time(connection: _socket.socket) -> float:
         return 0.0
 
 
-def circumstances() -> dict[str, object]:
+def _circumstances() -> dict[str, object]:
     """What, beside the inventory, decides how far this process would get by itself."""
     return {
         "variables": [name for name, value in os.environ.items() if value],
@@ -87,18 +92,15 @@ def circumstances() -> dict[str, object]:
     }
 
 
-class Call:
+class ServeCall:
     """One request and its replies. No method raises, and none waits without a limit."""
 
     def __init__(self, connection: _socket.socket) -> None:
         self._connection = connection
         self._unread = bytearray()
-        self.heard: list[bytes] = []
-        """Replies that were read before anything could parse them."""
-        self.interrupted = False
 
     @classmethod
-    def to(cls, inventory_path: str) -> "Call | None":
+    def to(cls, inventory_path: str) -> "ServeCall | None":
         """A connection to this inventory's `serve`, if one of ours is listening."""
         try:
             connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
@@ -117,7 +119,9 @@ class Call:
     def ask(self, request: dict[str, object], patience: float = PATIENCE) -> bytes:
         """Send the request, which lapses after `patience`, and return the first reply or nothing."""
         expires = time.clock_gettime(time.CLOCK_MONOTONIC) + patience
-        body = marshal.dumps({**request, "version": VERSION, "expires": expires}, _MARSHAL_FORMAT)
+        body = marshal.dumps(
+            {**request, **_circumstances(), "version": VERSION, "expires": expires}, _MARSHAL_FORMAT
+        )
         self.add(len(body).to_bytes(HEADER, "big") + body)
         return self._receive(expires - time.clock_gettime(time.CLOCK_MONOTONIC)) or b""
 
@@ -161,12 +165,104 @@ class Call:
         except OSError:
             pass
 
-    def interrupt(self, *_: object) -> None:
-        """A handler for Ctrl-C and SIGTERM."""
-        self.interrupted = True
-        self.add(INTERRUPT)
-
     def close(self) -> None:
         """Hang up, so that a `serve` that wakes later does no more of this request."""
         self.add(ABANDON)
         self._connection.close()
+
+
+class Handover:
+    """One command's halt, which keeps its id whether `serve` runs it, the command does, or both."""
+
+    def __init__(self) -> None:
+        self.halt_id = new_id()
+        self.path = self.inventory_name = ""
+        self.taken = False
+        """`serve` has begun it."""
+        self.unanswered = False
+        """`serve` was sent the halt and fell silent, so it may have done any part of it."""
+        self.interrupted = False
+        self._call: ServeCall | None = None
+        self._first = b""
+
+    def offer(self, path: str, keywords: "dict[str, Any]", **inventory: object) -> bool:
+        """Send `KillSwitch.halt_async`'s keywords, and return once the signals are out or `serve` declines.
+
+        `inventory` holds the file's `data` or its `digest`. False if no `serve` is listening.
+        """
+        if not (call := ServeCall.to(path)):
+            return False
+        self._call = call
+        _signal.signal(_signal.SIGHUP, lambda *_: None)
+        for number in (_signal.SIGINT, _signal.SIGTERM):
+            _signal.signal(number, self._interrupt)
+        order = {**keywords, "halt_id": self.halt_id, "actor": login()}
+        live = os.isatty(1) or os.isatty(2)
+        reply = first = call.ask({"do": "halt", "order": order, "live": live, "path": path, **inventory})
+        if first.startswith(b"taken "):
+            # The next reply comes once the signals are out. Until then, imports would compete with them.
+            reply = call.listen()
+        self.unanswered = not reply
+        if reply and not reply.startswith(b"declined "):
+            self.taken, self.path, self.inventory_name, self._first = True, path, _parse(first)[1], reply
+        else:
+            self.close()
+        return True
+
+    def replies(self) -> "Iterator[tuple[str, Any]]":
+        """What `serve` says of a halt that it has taken."""
+        reply = self._first
+        while self._call and reply:
+            yield _parse(reply)
+            reply = self._call.listen()
+            self.unanswered = not reply
+
+    def close(self) -> None:
+        """Hang up, and let Ctrl-C and SIGTERM end the command again."""
+        if call := self._call:
+            self._call = None
+            call.close()
+            _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+            _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
+
+    def _interrupt(self, *_: object) -> None:
+        self.interrupted = True
+        if self._call:
+            self._call.add(INTERRUPT)
+
+
+class Arming:
+    """Whether a halt from this user on this machine would be handed to `serve`, and how far that reaches."""
+
+    def __init__(self, serve: str, servers: int, unarmed: tuple[str, ...] = ()) -> None:
+        self.serve = serve
+        """`running`, `absent`, `silent`, or `different` if it holds another version of the inventory."""
+        self.servers = servers
+        """Those that it should keep a connection to: all but retired ones that do not answer."""
+        self.unarmed = unarmed
+        self.servers_armed = servers - len(unarmed) if serve == "running" else 0
+        self.armed = serve == "running" and not unarmed
+
+    def to_dict(self) -> "dict[str, Any]":
+        """The keys that `status --json` gains."""
+        detail = {"state": self.serve, "servers": self.servers, "servers_armed": self.servers_armed}
+        return {"armed": self.armed, "serve": {**detail, "unarmed": list(self.unarmed)}}
+
+
+def arming(inventory: "Inventory") -> Arming:
+    """Ask `serve`. This never raises, and waits for about a second at most."""
+    if not (call := ServeCall.to(str(inventory.path))):
+        return Arming("absent", len(inventory.servers))
+    request: dict[str, object] = {"do": "status", "path": str(inventory.path), "digest": inventory.digest}
+    word, said = _parse(call.ask(request, SILENCE))
+    call.close()
+    if word != "armed":
+        return Arming("different" if word else "silent", len(inventory.servers))
+    return Arming("running", said["armed"] + len(said["unarmed"]), tuple(said["unarmed"]))
+
+
+def _parse(reply: bytes) -> "tuple[str, Any]":
+    import json  # It loads `re`, which would delay an armed halt's signals.
+
+    word, _, payload = reply.decode().partition(" ")
+    return word, json.loads(payload or "null")

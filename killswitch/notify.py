@@ -1,22 +1,37 @@
-"""What each service is sent."""
+"""Telling people: Slack, PagerDuty and webhooks. Nothing here raises, or outlasts its patience."""
 
+import asyncio
 import hmac
 import json
-from dataclasses import dataclass
-from typing import Any
+import time
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
+from killswitch import http_client
+from killswitch.inventory import Inventory, MissingSecret
 from killswitch.inventory.sections.serve import Notifier
 from killswitch.model import SCHEMA, HaltResult, Level
-from killswitch.notify.delivery import Request
-from killswitch.notify.marks import INCIDENT_PREFIX, SENDER, TITLE_PREFIX
 from killswitch.report.lines import plain
 from killswitch.report.result import failure_lines, result_lines, verdict
-from killswitch.text import printable
+from killswitch.text import printable, seconds
+from killswitch.threads import in_thread
 
+SENDER = "killswitch"
+INCIDENT_PREFIX = "killswitch/"
+TITLE_PREFIX = "[killswitch]"
+
+
+PATIENCE = 3.0
+"""Seconds for all the tries. A person at a terminal is waiting; `serve` asks for more."""
 _EVENTS_API = "https://events.pagerduty.com/v2/enqueue"
 _LONGEST_SUMMARY = 1024
 _LONGEST_KEY = 255
 _LONGEST_DETAILS = 3000  # Slack splits a message at about 4,000 characters.
+
+_turns: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +43,56 @@ class Notice:
     headline: str
     details: str = ""
     result: HaltResult | None = None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Request:
+    """What to post, and where."""
+
+    url: str
+    body: bytes
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+async def send(inventory: Inventory, result: HaltResult, *, patience: float = PATIENCE) -> list[str]:
+    """Announce a halt, a resume or a drill. Returns a warning for each notifier that failed."""
+    if not inventory.notify or result.refused or (result.dry_run and result.action != "drill"):
+        return []
+
+    try:
+        notice = of_result(result)
+    except Exception as error:  # The halt's own report must still reach its caller.
+        return [f"no notifier was told: the notice could not be written ({type(error).__name__})"]
+    return await _spread(inventory, notice, patience)
+
+
+async def remark(inventory: Inventory, level: Level, text: str, *, patience: float = PATIENCE) -> list[str]:
+    """Say that something did not halt at `level`. It pages nobody, since no resume would end the page."""
+    return await _spread(inventory, of_remark(inventory.name, level, text), patience)
+
+
+async def _spread(inventory: Inventory, notice: Notice, patience: float) -> list[str]:
+    causes = await asyncio.gather(*(_tell(one, notice, patience) for one in inventory.notify.values()))
+    named = zip(inventory.notify, causes, strict=True)
+    return [printable(f"notifier {name} was not told: {cause}") for name, cause in named if cause]
+
+
+async def _tell(notifier: Notifier, notice: Notice, patience: float) -> str | None:
+    loop = asyncio.get_running_loop()
+    until = loop.time() + patience
+    # In order: a page that was still being retried when its resolve went out would stay open for ever.
+    turn = _turns.setdefault((loop, notice.inventory, notifier.name), asyncio.Lock())
+    try:
+        if request := request_for(notifier, notice):
+            async with asyncio.timeout_at(until), turn:
+                await deliver(request, until)
+    except (MissingSecret, Undelivered) as error:
+        return str(error)
+    except TimeoutError:
+        return f"no answer within {seconds(patience)}"
+    except Exception as error:  # Its text may quote the address, which is a secret.
+        return f"{type(error).__name__}; check its address and headers"
+    return None
 
 
 def of_result(result: HaltResult) -> Notice:
@@ -120,3 +185,58 @@ def _shortened(details: str) -> str:
     if len(details) <= _LONGEST_DETAILS:
         return details
     return details[:_LONGEST_DETAILS] + "...\nThe rest: killswitch log"
+
+
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 30.0
+_LONGEST_TRY = 10.0
+
+
+class Undelivered(Exception):
+    """The notice did not arrive. The text never holds the address, which is often the secret."""
+
+
+class _Setback(NamedTuple):
+    cause: str
+    final: bool = False
+    wait: float = 0.0
+
+
+async def deliver(request: Request, until: float) -> None:
+    """Post until it is taken or refused for good, or until the next try would start after `until`."""
+    loop = asyncio.get_running_loop()
+    pause = _FIRST_PAUSE
+    while setback := await in_thread(partial(_post, request)):
+        wait = max(pause, setback.wait)
+        if setback.final or loop.time() + wait >= until:
+            raise Undelivered(setback.cause)
+        await asyncio.sleep(wait)
+        pause = min(pause * 2, _LONGEST_PAUSE)
+
+
+def _post(request: Request) -> _Setback | None:
+    try:
+        answer = http_client.send("POST", request.url, request.headers, request.body, _LONGEST_TRY)
+    except http_client.InvalidRequest as error:
+        return _Setback(str(error), final=True)
+    except http_client.NoAnswer as error:
+        return _Setback(f"no answer ({error})")
+    return (
+        None if answer.status // 100 == 2 else _refusal(answer.status, answer.headers.get("Retry-After", ""))
+    )
+
+
+def _refusal(status: int, retry_after: str) -> _Setback:
+    if status in (408, 429) or status >= 500:
+        return _Setback(f"it answered HTTP {status}", wait=_delay(retry_after.strip()))
+    return _Setback(f"it answered HTTP {status}; check its address and key", final=True)
+
+
+def _delay(retry_after: str) -> float:
+    """Retry-After holds seconds or a date."""
+    if retry_after.isdecimal():
+        return float(retry_after)
+    try:
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    except ValueError:
+        return 0.0
