@@ -6,7 +6,9 @@ import time
 
 def new_id() -> str:
     """An id that sorts by time, and that two controllers will not both pick."""
-    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
+    now = time.time()
+    second = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
+    return f"{second}-{int(now % 1 * 256):02x}{os.urandom(2).hex()}"
 
 
 def login() -> str:

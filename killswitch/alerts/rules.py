@@ -56,13 +56,12 @@ def judge(alerts: Alerts, source: str, alert: Alert) -> Decision:
         if not _fits(rule, source, alert):
             continue
         name = printable(rule.name or str(number))
-        asset = alert.labels.get(rule.asset_label or "", "").strip()
-        if rule.asset_label and not _is_asset(asset):
+        named = [value.strip() for value in alert.values(rule.asset_label)] if rule.asset_label else []
+        assets = tuple(filter(_is_asset, named))
+        if rule.asset_label and not assets:
             flaws.append(f"rule {name} fits, but the label {printable(rule.asset_label)} names no asset")
             continue
-        halt = AlertHalt(
-            name, rule.halt, rule.assets or ((asset,) if rule.asset_label else ()), rule.only, rule.dry_run
-        )
+        halt = AlertHalt(name, rule.halt, rule.assets or assets, rule.only, rule.dry_run)
         if not rule.dry_run:
             return Decision(alert, halt, tuple(trials), tuple(flaws))
         trials.append(halt)
@@ -71,7 +70,7 @@ def judge(alerts: Alerts, source: str, alert: Alert) -> Decision:
 
 def _fits(rule: AlertRule, source: str, alert: Alert) -> bool:
     return (not rule.sources or source in rule.sources) and all(
-        label in alert.labels and any(_like(pattern, alert.labels[label]) for pattern in patterns)
+        any(_like(pattern, value) for pattern in patterns for value in alert.values(label))
         for label, patterns in rule.match.items()
     )
 

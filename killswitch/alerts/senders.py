@@ -46,6 +46,12 @@ class Alert:
     summary: str = ""
     harmless: str = ""
     """Why it can never halt, whatever the rules say."""
+    repeated: dict[str, list[str]] = field(default_factory=dict)
+    """Every value of each label that the sender gave more than once."""
+
+    def values(self, label: str) -> list[str]:
+        """What it says under this label."""
+        return self.repeated.get(label) or ([self.labels[label]] if label in self.labels else [])
 
     @property
     def name(self) -> str:
@@ -169,7 +175,9 @@ def _generic(document: dict[str, Any]) -> Alert:
     if not isinstance(document.get("labels", {}), dict):
         raise BadPayload('"labels" must be an object')
     fields = {key.lower(): _text(value) for key, value in document.items()}
-    labels = _texts(document) | _tags(document.get("tags")) | _texts(document.get("labels"))
+    tags, explicit = _tags(document.get("tags")), _texts(document.get("labels"))
+    labels = _texts(document) | {name: values[-1] for name, values in tags.items()} | explicit
+    repeated = {name: values for name, values in tags.items() if values[1:] and name not in explicit}
     if fields.get("name"):
         labels.setdefault("alertname", fields["name"])
     if not labels:
@@ -182,14 +190,17 @@ def _generic(document: dict[str, Any]) -> Alert:
         "name", ""
     )
     harmless = _TEST if test else _STATUSES[status] or _HARMLESS_NAMES.get(labels.get("alertname", ""), "")
-    return Alert(labels, fields.get("id") or None, fields.get("summary", ""), harmless)
+    return Alert(labels, fields.get("id") or None, fields.get("summary", ""), harmless, repeated)
 
 
-def _tags(tags: Any) -> dict[str, str]:
+def _tags(tags: Any) -> dict[str, list[str]]:
     """Datadog's `env:prod,symbol:btc-usd`, or a list of such pairs."""
     listed = tags if isinstance(tags, list) else _text(tags).split(",")
-    pairs = (_text(tag).strip().partition(":") for tag in listed)
-    return {name: value for name, _, value in pairs if value}
+    found: dict[str, dict[str, None]] = {}
+    for name, _, value in (_text(tag).strip().partition(":") for tag in listed):
+        if value:
+            found.setdefault(name, {})[value] = None
+    return {name: list(values) for name, values in found.items()}
 
 
 def _mapping(value: Any) -> dict[str, Any]:

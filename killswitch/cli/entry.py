@@ -30,8 +30,6 @@ def main(arguments: list[str] | None = None) -> int:
     gc.set_threshold(20_000)  # Start-up makes many objects and no garbage.
     if arguments is None:
         arguments = sys.argv[1:]
-        # Wherever rich is installed, structlog spends 100 ms on it, for a renderer that we never use.
-        sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     handover = Handover()
     try:
         return _start(arguments, handover)

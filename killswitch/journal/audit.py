@@ -6,6 +6,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any, BinaryIO
 
 FILE = "audit.jsonl"
@@ -18,23 +19,10 @@ Entry = dict[str, Any]
 
 def render(event: str, inventory: str, fields: Entry) -> bytes:
     """One line of the log."""
-    import structlog  # 150 ms, which a halt must not spend before its signals.
-
-    def entry(_logger: object, _method: str, stamped: Any) -> Entry:
-        head = {"version": VERSION, "at": stamped["at"], "event": event, "inventory": inventory}
-        return head | {key: value for key, value in fields.items() if key not in head}
-
-    # Nothing comes from structlog's global configuration, which belongs to the calling program.
-    logger = structlog.BoundLogger(
-        structlog.ReturnLogger(),
-        [
-            structlog.processors.TimeStamper(fmt="%Y-%m-%dT%H:%M:%S.%fZ", utc=True, key="at"),
-            entry,
-            structlog.processors.JSONRenderer(default=_plain, skipkeys=True),
-        ],
-        {},
-    )
-    return f"{logger.msg(event)}\n".encode()
+    at = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    head = {"version": VERSION, "at": at, "event": event, "inventory": inventory}
+    entry = head | {key: value for key, value in fields.items() if key not in head}
+    return f"{json.dumps(entry, default=_plain, skipkeys=True)}\n".encode()
 
 
 def _plain(value: Any) -> Any:

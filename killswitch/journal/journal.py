@@ -97,7 +97,7 @@ class Journal:
         return self._replace(space, {key: None})
 
     def audit(self, event: str, /, **fields: Any) -> None:
-        """Append an entry to the audit log. The first call imports structlog."""
+        """Append an entry to the audit log."""
         try:
             line = audit.render(event, self._name, fields)
         except Exception as error:

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import importlib
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -33,8 +32,6 @@ Names = str | Iterable[str] | None
 _INTENT_WAIT = 0.25
 """How long the first signal waits for the journal."""
 Announce = Callable[[Inventory, HaltResult], Awaitable[Sequence[str]]]
-
-_IMPORT_WAIT = 15.0
 
 
 def _blocking(
@@ -223,7 +220,6 @@ class KillSwitch:
     ) -> HaltResult:
         venues = self._venues or _own_venues(context)
         halting = HaltRun(context, halt, planned, table, venues, await _accept(context, halt, on_accept))
-        announcing = asyncio.create_task(_log_the_start(context, halt, halting.signalled))
         try:
             await halting.run(wait)
         finally:
@@ -231,7 +227,6 @@ class KillSwitch:
             if venues and not self._venues:
                 with contextlib.suppress(Exception):
                     await venues.close()
-            await announcing
         memory = await context.ask_journal(lambda j: JournalState(j.active(), j.released()), JournalState())
         view = await reconcile(context, replace(memory, active=[*memory.active, halt]), halting.folders)
         return await _conclude(context, _halt_result(halt, planned, table, view.level), self._announce)
@@ -252,9 +247,16 @@ async def _unstarted(
 async def _accept(
     context: Context, halt: Halt, on_accept: Callable[[Halt, bool], object] | None
 ) -> list[Halt]:
-    """Journal the intent, and return the halts that the journal has."""
+    """Journal and log the intent, and return the halts that the journal has."""
+
+    def write(journal: Journal) -> tuple[bool, list[Halt]]:
+        who = {"actor": halt.actor, "reason": halt.reason}
+        journaled = journal.add(halt)
+        journal.audit("halt_started", halt_id=halt.id, level=int(halt.level), assets=halt.assets, **who)
+        return journaled, journal.active()
+
     nothing: tuple[bool, list[Halt]] = (False, [])
-    journaled, active = await context.ask_journal(lambda j: (j.add(halt), j.active()), nothing, _INTENT_WAIT)
+    journaled, active = await context.ask_journal(write, nothing, _INTENT_WAIT)
     if on_accept:
         with contextlib.suppress(Exception):
             on_accept(halt, journaled)
@@ -306,13 +308,6 @@ def _not_started(result: HaltResult, refusal: str | None) -> HaltResult:
     return replace(result, dry_run=True)
 
 
-async def _log_the_start(context: Context, halt: Halt, signalled: asyncio.Event) -> None:
-    """The audit log loads structlog, so its first entry waits until the signals are out."""
-    await signalled.wait()
-    fields = {"level": int(halt.level), "assets": halt.assets, "actor": halt.actor, "reason": halt.reason}
-    await _log(context, "halt_started", halt_id=halt.id, **fields)
-
-
 async def _conclude(context: Context, result: HaltResult, announce: Announce | None = None) -> HaltResult:
     """Log the result, then send the notices of a run that did something."""
     event = "refused" if result.refused else "dry_run" if result.dry_run else result.action
@@ -328,8 +323,6 @@ async def _conclude(context: Context, result: HaltResult, announce: Announce | N
 
 
 async def _log(context: Context, event: str, /, **fields: object) -> None:
-    # On an overloaded controller the import alone can use up the journal's time, and the entry is lost.
-    await context.ask_journal(lambda _: importlib.import_module("structlog"), None, _IMPORT_WAIT)
     await context.ask_journal(lambda journal: journal.audit(event, **fields), None)
 
 

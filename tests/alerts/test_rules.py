@@ -1,9 +1,12 @@
 """The rules, as `killswitch alerts test` shows them, and the sections that hold them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from killswitch.alerts.rules import judge
+from killswitch.alerts.senders import parse
 from killswitch.cli import main
 from killswitch.inventory import InventoryError, load
 from tests.alerts.samples import PLAYBOOKS, alert, datadog, group, pagerduty
@@ -177,3 +180,20 @@ def test_a_doubtful_section_warns_but_does_not_block_a_halt(write, text, warning
 def test_an_address_is_loopback_unless_it_says_otherwise(write, listen, read):
     serve = load(write(f"serve: {{listen: {listen}}}")).serve
     assert (str(serve.listen), serve.exposure) == (read, None)
+
+
+@pytest.mark.parametrize(
+    "tags", ["symbol:btc-usd,env:prod,symbol:eth-usd", ["symbol:btc-usd", "symbol:eth-usd"]]
+)
+def test_every_value_of_a_repeated_tag_counts(write, tags):
+    alerts = load(write(RULES)).alerts
+
+    def halt_for(**document):
+        (one,) = parse(
+            replace(alerts.sources["prom"], kind="generic"), json.dumps(document).encode(), None
+        ).alerts
+        return judge(alerts, "prom", one).halt
+
+    assert halt_for(name="SpreadBlowout", tags=tags).assets == ("btc-usd", "eth-usd")
+    assert halt_for(name="Other", tags="action:halt,action:page").level == 2
+    assert halt_for(name="SpreadBlowout", tags=tags, labels={"symbol": "sol"}).assets == ("sol",)

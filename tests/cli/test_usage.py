@@ -138,13 +138,3 @@ def test_the_entry_point_and_the_report_load_no_third_party_module():
     """
 
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "{'killswitch'}\n"
-
-
-def test_the_audit_log_does_not_make_the_command_load_rich(desk):
-    def loaded(*arguments):
-        run = [sys.executable, "-X", "importtime", *arguments]
-        said = subprocess.run(run, capture_output=True, text=True, check=True).stderr
-        return {"structlog.dev", "rich.text"} & set(said.split())
-
-    assert loaded("-c", "import structlog") == {"structlog.dev", "rich.text"}
-    assert loaded("-m", "killswitch", "halt", "trading") == {"structlog.dev"}

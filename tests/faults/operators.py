@@ -15,7 +15,6 @@ from tests.fleet import PHRASE, PIN, Controller
 
 _LAZY = (
     "asyncssh",
-    "structlog",
     "pydantic.fields",
     "pydantic.types",
     "killswitch.cli.app",

@@ -102,7 +102,7 @@ def test_a_record_released_during_the_check_gives_way_to_its_replacement(monkeyp
         old.unlink(missing_ok=True)
         judge(*arguments, **options)
 
-    monkeypatch.setattr(halts, "judge", resume_first)
+    monkeypatch.setattr(halts, "_judge_records", resume_first)
     assert not refusal(check_trading, "BTC-USD")
     assert bool(refusal(check_trading, "ETH-USD")) == bool(replacement)
 

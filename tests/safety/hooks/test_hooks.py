@@ -218,3 +218,11 @@ def test_a_bad_hook_is_refused(hook, keys, words):
 
 def test_a_verify_that_any_answer_would_pass_draws_a_warning(hook):
     assert any("add `expect`" in one for one in hook(run="true", verify={"url": "http://bot"})[1].warnings)
+
+
+async def test_a_login_in_the_address_is_sent_as_basic_auth(hook, bot, monkeypatch):
+    seen, answer = [], bot.answer
+    monkeypatch.setattr(bot, "answer", lambda request: seen.append(request) or answer(request))
+    url = bot.url.replace("//", "//ops:p%40ss@") + "/pause"
+    assert (await hooks.run(*hook(run={"url": url}))).status is Status.DONE
+    assert (bot.paused, seen[0].headers["Authorization"]) == (True, "Basic b3BzOnBAc3M=")

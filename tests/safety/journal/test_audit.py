@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
-import structlog
 
 from killswitch.journal import Journal
 from killswitch.model import Kind, Level, Status, Step
@@ -35,16 +34,6 @@ def test_an_entry_is_one_versioned_line_whatever_its_fields_hold(root):
         "ids": ["a", "b"],
         "path": str(root),
     }
-
-
-def test_the_calling_programs_structlog_settings_neither_drop_nor_print_entries(root, capsys):
-    structlog.configure(processors=[], wrapper_class=structlog.make_filtering_bound_logger(50))
-    try:
-        Journal("prod").audit("halt")
-    finally:
-        structlog.reset_defaults()
-    assert events() == ["halt"]
-    assert capsys.readouterr() == ("", "")
 
 
 def test_an_entry_that_cannot_be_rendered_is_a_warning(root):

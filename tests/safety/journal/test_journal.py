@@ -1,8 +1,6 @@
 import contextlib
 import os
 import sqlite3
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -118,20 +116,6 @@ def test_reading_creates_nothing(root, temp):
     )
     assert not root.exists()
     assert not list(temp.iterdir())
-
-
-def test_adding_a_halt_does_not_import_structlog(root):
-    script = """
-import sys
-from killswitch.journal import Journal
-from killswitch.model import Halt, Level
-journal = Journal("prod")
-journal.add(Halt("a", Level.ALL, "prod")), journal.active()
-print("structlog" in sys.modules)
-journal.audit("halt")
-print("structlog" in sys.modules)
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False", "True"]
 
 
 def test_no_halt_is_lost_between_concurrent_writers(root):

@@ -223,7 +223,7 @@ def test_a_child_forked_while_another_thread_writes_can_use_the_database():
         from killswitch.session import Session, store
         store.PATIENCE, inside = 5, threading.Event()
         def write():
-            with store.Store().transaction():
+            with store.SessionStore().transaction():
                 inside.set()
                 time.sleep(0.1)
         threading.Thread(target=write).start()

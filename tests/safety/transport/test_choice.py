@@ -207,8 +207,8 @@ async def test_a_home_folder_that_hangs_holds_up_no_local_server(client, server,
 
 
 async def test_files_are_read_once_for_a_batch_and_again_later(client, server, monkeypatch):
-    readings, config = [], routes.Config
-    monkeypatch.setattr(routes, "Config", lambda *arguments: readings.append(1) or config(*arguments))
+    readings, config = [], routes.SshConfig
+    monkeypatch.setattr(routes, "SshConfig", lambda *arguments: readings.append(1) or config(*arguments))
     monkeypatch.setattr(connector, "REREAD_AFTER", 600)
     known, lasting = client.folder / "known", client.connector(lasting=True)
     entry = client.entry(server, known_hosts=str(known))
