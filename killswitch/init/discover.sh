@@ -19,7 +19,41 @@ ks_list_units() {
     done
 }
 
+# NSpid has a second number for a process in a container. Arguments are parted by the byte 037.
+ks_list_process() {
+    ks_arguments=$(tr '\0' '\037' <"$1/cmdline")
+    [ -n "$ks_arguments" ] || return 0
+    ks_parent='' ks_owner='' ks_nested='' ks_cgroups=''
+    while read -r ks_label ks_first ks_rest; do
+        case $ks_label in
+            PPid:) ks_parent=$ks_first ;;
+            Uid:) ks_owner=$ks_first ;;
+            NSpid:) ks_nested=$ks_rest && break ;;
+        esac
+    done <"$1/status"
+    while read -r ks_cgroup; do ks_cgroups=$ks_cgroups$ks_cgroup/; done <"$1/cgroup"
+    ks_in "$ks_owner" "$ks_owners" || ks_owners="$ks_owners $ks_owner"
+    ks_emit process "${1##*/}" "$ks_parent" "$ks_owner" "$ks_nested" "$ks_cgroups" "$ks_arguments"
+}
+
+# What is still there a second later counts as long-running.
+ks_list_processes() {
+    if [ ! -r /proc/1/status ]; then
+        ks_emit listing processes '' 1 'there is no /proc, or it hides other users from this login'
+        return
+    fi
+    ks_owners=
+    ks_emit caller "$$"
+    for ks_folder in /proc/[0-9]*; do ks_list_process "$ks_folder"; done
+    for ks_owner in $ks_owners; do ks_account "$ks_owner" && ks_emit account "$ks_owner" "$ks_login"; done
+    # shellcheck disable=SC2012
+    QUOTING_STYLE=literal ls -ln /proc/[0-9]*/exe /proc/[0-9]*/cwd | while read -r ks_link; do ks_emit link "$ks_link"; done
+    sleep 1
+    ks_emit lasting /proc/[0-9]*
+}
+
 ks_discover() {
+    ks_list_processes 2>/dev/null
     if [ -d /run/systemd/system ]; then ks_list_units; fi
     if ks_has docker; then ks_list docker '' docker ps --format '{{.Names}}'; fi
     if ks_has podman; then ks_list podman '' podman ps --format '{{.Names}}'; fi

@@ -1,14 +1,16 @@
-"""The units, containers and supervisor programs on the servers, as entries that lack only a role."""
+"""The units, containers, programs and plain processes on the servers, as entries that lack a role."""
 
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from killswitch.init.entries import Entry, accepts_daemon, by_reason, flow
-from killswitch.inventory import Inventory
+from killswitch.init.processes import ProcessSurvey, read_table
+from killswitch.inventory import Daemon, Inventory
 from killswitch.inventory.errors import quoted
 from killswitch.remote import Fleet, Job, Outcome
 from killswitch.text import fold, printable
@@ -32,17 +34,22 @@ class Found(NamedTuple):
     manager: str
     name: str
     user: str = ""
+    match: str = ""
+    remark: str = ""
 
     def entry(self) -> Entry:
+        if self.match:
+            return {"process": {"match": self.match, **({"user": self.user} if self.user else {})}}
         if self.manager == "podman":
             return {"docker": {"container": self.name, "engine": "podman"}}
         return {self.manager: {"unit": self.name, "user": self.user} if self.user else self.name}
 
 
 class Discovery(NamedTuple):
-    """`daemons` maps each one to its servers. `failures` are whole servers, and `gaps` single managers."""
+    """`offered` maps each daemon to its servers. `failures` are whole servers, and `gaps` single managers."""
 
-    daemons: dict[Found, list[str]]
+    offered: dict[Found, list[str]]
+    system: list[str]
     failures: list[str]
     gaps: list[str]
 
@@ -52,42 +59,59 @@ class Discovery(NamedTuple):
         yield "  # Found running. To use one, remove its # and replace ROLE."
         for found, servers in self.offered.items():
             entry = {"servers": _selection(servers, inventory), "role": "ROLE", **found.entry()}
-            yield f"  # {flow(_new_name(found, taken))}: {flow(entry)}"
-        if system := sorted({found.name for found in self.daemons.keys() - self.offered.keys()}):
-            yield f"  # Also running, as part of the system: {printable(', '.join(system))}"
+            remark = f"  # {printable(found.remark)}" if found.remark else ""
+            yield f"  # {flow(_new_name(found, taken))}: {flow(entry)}{remark}"
+        if any(found.match for found in self.offered):
+            yield "  # Give each `process` a `start` command, or a resume will leave it for you to start."
+        if self.system:
+            yield f"  # Also running, as part of the system: {printable(', '.join(self.system))}"
         yield from (f"  # Not listed: {printable(why)}" for why in (*self.failures, *self.gaps))
-
-    @property
-    def offered(self) -> dict[Found, list[str]]:
-        return {found: on for found, on in sorted(self.daemons.items()) if not _SYSTEM.fullmatch(found.name)}
 
 
 async def discover(inventory: Inventory) -> Discovery:
     """Ask every server at once for what the inventory does not yet declare. Nothing is changed."""
     limit = round(inventory.timing.deadline) or 1
     body = f"{Path(__file__).with_name('discover.sh').read_text('utf-8')}\nks_limit={limit}\nks_discover"
-    job = Job(body, needs=("lib/users.sh",), timeout=3 * limit)
+    job = Job(body, needs=("lib/users.sh",), timeout=3 * limit + 1)
     fleet = Fleet(inventory, len(inventory.servers))
     try:
         outcomes = await asyncio.gather(*(fleet.run(server, job) for server in inventory.servers.values()))
     finally:
         fleet.close()
-    return _gather(dict(zip(inventory.servers, outcomes, strict=True)), _declared(inventory))
+    return _gather(dict(zip(inventory.servers, outcomes, strict=True)), inventory)
 
 
-def _gather(outcomes: dict[str, Outcome], declared: set[tuple[Found, str]]) -> Discovery:
+def _gather(outcomes: dict[str, Outcome], inventory: Inventory) -> Discovery:
     daemons: dict[Found, list[str]] = defaultdict(list)
+    system: set[str] = set()
     gaps = []
     for server, outcome in outcomes.items():
+        declared = [daemon for daemon in inventory.daemons.values() if server in daemon.servers]
         running, faults = _listings(outcome)
-        gaps += [(server, fault) for fault in faults]
-        for found in running:
-            if (found, server) not in declared:
+        own = {found for found in running if not _SYSTEM.fullmatch(found.name)}
+        survey = _survey(outcome, own, declared)
+        for found in own:
+            if not any(_covers(daemon, found) for daemon in declared):
                 daemons[found].append(server)
+        for offer in survey.offers:
+            daemons[Found("process", offer.name, offer.user, offer.match, offer.remark)].append(server)
+        system |= {found.name for found in running - own} | survey.system
+        gaps += [(server, fault) for fault in (*faults, *sorted(survey.gaps))]
     for found in [found for found in daemons if not accepts_daemon(found.name, found.entry())]:
         gaps += [(server, f"{quoted(found.name)} cannot be declared") for server in daemons.pop(found)]
     failures = [(server, outcome.error) for server, outcome in outcomes.items() if outcome.error]
-    return Discovery(dict(daemons), by_reason(failures), by_reason(gaps))
+    return Discovery(dict(sorted(daemons.items())), sorted(system), by_reason(failures), by_reason(gaps))
+
+
+def _survey(outcome: Outcome, listed: set[Found], declared: Sequence[Daemon]) -> ProcessSurvey:
+    managers = [daemon.manager for daemon in declared]
+    units = {found.name for found in listed if found.manager == "systemd"}
+    units |= {manager.identity()[0] for manager in managers if manager.kind == "systemd"}
+    asked = {found.manager for found in listed} | {manager.kind for manager in managers}
+    if asked & {"docker", "podman", "kubernetes"}:
+        asked.add("containers")
+    matches = [(manager.source, manager.fields().get("user", "")) for manager in managers if manager.source]
+    return ProcessSurvey(read_table(outcome.events), units, asked, matches)
 
 
 def _listings(outcome: Outcome) -> tuple[set[Found], list[str]]:
@@ -108,15 +132,11 @@ def _listings(outcome: Outcome) -> tuple[set[Found], list[str]]:
     }, faults
 
 
-def _declared(inventory: Inventory) -> set[tuple[Found, str]]:
-    declared = set()
-    for daemon in inventory.daemons.values():
-        fields = daemon.manager.fields()
-        found = Found(
-            fields.get("engine", daemon.manager.kind), daemon.manager.identity()[0], fields.get("user", "")
-        )
-        declared |= {(found, server) for server in daemon.servers}
-    return declared
+def _covers(daemon: Daemon, found: Found) -> bool:
+    """Whether the inventory names it, by itself or in a set."""
+    fields, name = daemon.manager.fields(), daemon.manager.identity()[0]
+    place = fields.get("engine", daemon.manager.kind), fields.get("user", "")
+    return place == (found.manager, found.user) and (found.name == name or fnmatchcase(found.name, name))
 
 
 def _selection(servers: list[str], inventory: Inventory) -> list[str]:

@@ -150,6 +150,11 @@ def portable(pattern: str) -> str:
     return _parse(pattern).piece.text
 
 
+def finds(pattern: str, line: str) -> bool:
+    """Whether a halt would take this command line for a match."""
+    return _parse(pattern).piece.finds(line)
+
+
 def anchored(pattern: str) -> bool:
     """Whether it matches only from the start of a command line."""
     return _parse(pattern).anchored

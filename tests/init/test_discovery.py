@@ -33,7 +33,7 @@ def test_from_an_ansible_inventory_to_a_halt_with_only_roles_added(fleet, operat
     a, b = fleet.server("a", systemd=True, login="ops"), fleet.server("b", systemd=True, login="ops")
     bots = [a.service("bot"), b.service("bot"), a.service("own", user="trader")]
     a.service("resting", start=False)
-    b.service("cron")
+    b.unit("cron.service", "[Service]\nExecStart=/bin/sleep 600\n")
     a.write("/etc/supervisor/conf.d/bots.conf", SUPERVISOR)
     a.run("mkdir -p /var/log/supervisor && supervisord")
     wait_until(lambda: "RUNNING" in a.run("supervisorctl status", check=False).stdout, "supervisord")
