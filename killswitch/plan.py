@@ -125,16 +125,21 @@ def reaches(level: Level, role: Role) -> bool:
 def make(inventory: Inventory, halt: Halt) -> Plan:
     """The steps of every level that the halt includes, whatever is already active."""
     scope = scope_of(inventory, halt)
-    faults, warnings = _unknown_assets(inventory, halt)
-    if halt.level is Level.ALL and not inventory.registries_declared:
-        faults.append(Step(Kind.REGISTRY, "registries", None, Status.FAILED, detail=_NO_REGISTRIES))
+    _, warnings = _unknown_assets(inventory, halt)
     return Plan(
         Layout(inventory).servers(halt),
         tuple(actions(inventory, halt, scope)),
-        tuple(faults),
+        tuple(faults(inventory, halt)),
         _left_running(inventory, halt, scope),
         (*warnings, *_left_out(inventory, halt, scope)),
     )
+
+
+def faults(inventory: Inventory, halt: Halt) -> Iterator[Step]:
+    """The steps that the inventory alone shows to fail."""
+    yield from _unknown_assets(inventory, halt)[0]
+    if halt.level is Level.ALL and not inventory.registries_declared:
+        yield Step(Kind.REGISTRY, "registries", None, Status.FAILED, detail=_NO_REGISTRIES)
 
 
 def by_server(things: Iterable[Placed]) -> dict[str, list[Placed]]:

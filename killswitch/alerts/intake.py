@@ -308,7 +308,7 @@ class Intake:
     async def _released(self, switch: KillSwitch) -> set[str]:
         """One read serves every duplicate that arrives during it."""
         if self._reading is None or self._reading.done():
-            self._reading = in_thread(switch.journal.released)
+            self._reading = in_thread(switch.journal.resumed)
         return await asyncio.shield(self._reading)
 
     def _remark(

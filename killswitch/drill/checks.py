@@ -20,7 +20,7 @@ from killswitch.remote.state import StateFolder, read_folder
 from killswitch.remote.targets import Target
 from killswitch.report.lines import names
 from killswitch.serve.client import arming
-from killswitch.switch import guards
+from killswitch.switch import guards, seen
 from killswitch.switch.context import Context, contained
 from killswitch.switch.steps import excuse
 from killswitch.text import count, printable
@@ -57,6 +57,7 @@ async def run(context: Context, halt: Halt, pin: str | None, timeline: Timeline)
         group.create_task(put(check_serve(inventory)))
         if halt.level >= Level.AGENTS:
             group.create_task(put(check_pin(inventory, pin)))
+    await seen.remember(context, timeline.steps)
 
 
 async def _server(context: Context, server: ServerPlan, timeline: Timeline) -> None:
@@ -165,6 +166,7 @@ class _TargetReport:
     warnings: list[str] = field(default_factory=list)
     matches: dict[int, dict[str, Any]] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
+    members: dict[str, str] = field(default_factory=dict)
     summary: list[str] | None = None
     """None until the server has finished with it."""
 
@@ -219,6 +221,8 @@ def _take(report: _TargetReport, event: Event, inventory: Inventory) -> None:
         report.warnings.append(first)
     elif event.name == "file":
         report.files.append(printable(first))
+    elif event.name == "member":
+        report.members[printable(first)] = printable(second)
     elif event.name == "checked":
         report.summary = [first, second]
     elif event.name == "match" and first.isascii() and first.isdigit():
@@ -240,6 +244,7 @@ def _step(step: Step, report: _TargetReport, error: str) -> Step:
         "warnings": [printable(warning) for warning in dict.fromkeys(report.warnings)],
         "matches": list(report.matches.values()),
         "files": list(dict.fromkeys(report.files)),
+        "members": [{"name": name, "state": state} for name, state in report.members.items()],
     }
     step = replace(step, data={key: found for key, found in lists.items() if found})
     if report.flaws:
@@ -253,6 +258,8 @@ def _summary(step: Step, said: Sequence[str]) -> Iterator[str]:
     if files := step.data.get("files"):
         yield f"would lock {count(len(files), 'file')}"
     yield from filter(None, said)
+    if members := step.data.get("members"):
+        yield f"members: {names((member['name'] for member in members), limit=20)}"
 
 
 def masked(command: str, secrets: Iterable[str]) -> str:

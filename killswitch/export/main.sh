@@ -132,7 +132,7 @@ kx_prepare() {
 kx_ask_phrase() {
     if [ -z "$kx_answered" ] && [ -t 0 ]; then
         trap 'kx_refuse Cancelled' INT
-        { kx_show stakes && kx_say "Type $kx_phrase:"; } >&2
+        { kx_show preview && kx_say "Type $kx_phrase:"; } >&2
         read -r kx_answer && kx_answered=1
     fi
     [ -n "$kx_answered" ] || kx_refuse "The phrase is missing; add --confirm with $kx_phrase"

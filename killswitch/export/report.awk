@@ -11,7 +11,10 @@ $1 == "over" && $NF == "." {
 function take(call, event, number,    fact, i) {
     if (event == "step" && NF >= 8 && $5 ~ /^(done|already|failed|unknown)$/) {
         if ($5 == "failed" && $8 == "1") RUNNING[call, number] = 1
+        if (NF > 9 && $9 != "" && !((call, number) in STATUS)) UNMATCHED[call, number] = 1
         give(call, number, $5, decoded($7), $6 == "1")
+    } else if (event == "member" && NF >= 9 && $6 ~ /^(done|already)$/) {
+        MEMBERS[call, number] = listed(MEMBERS[call, number] "", decoded($5))
     } else if (event == "spared" && GATED[JOB[call], number]) {
         give(call, number, "spared", "left running: its gate refuses the asset", 1)
     } else if (event == "unsaved" && ((JOB[call], number) in KIND)) {
@@ -37,7 +40,7 @@ END {
     else {
         check_assets()
         for (i = 1; i <= CALLS; i++) if (MODE == "report") judge_call(CALL[i]); else plan_call(CALL[i])
-        if (MODE == "stakes") show_findings("Stop,Revoke tokens in,Lock")
+        if (MODE == "preview") show_findings("Stop,Revoke tokens in,Lock")
         else exit conclude()
     }
 }
@@ -109,6 +112,8 @@ function judge(call, number, kind, name, status, detail) {
     if (status == "spared") { SPARED[name] = 1; note("SPARED", name, detail); return }
     DUE[kind]++
     if (status == "done" || status == "already") {
+        if ((call, number) in UNMATCHED) { MISSED++; note("NO MATCH", name, detail); return }
+        if ((call, number) in MEMBERS) detail = "members: " MEMBERS[call, number] (detail == "" ? "" : "; " detail)
         VERIFIED[kind]++
         if (kind == "daemon") { ALREADY += status == "already"; LOOSE += !HELD[call, number] }
         if (detail != "") note("NOTE", name, detail)
@@ -160,7 +165,7 @@ function show_findings(labels,    wanted, total, i, n, what, places) {
 function conclude(    i) {
     print ""
     for (i = 1; i <= FAULTS; i++) { say("FAILED " FAULT[i]); say("  " FAULT_WHY[i]); blame(FAULT[i]) }
-    show_findings("FAILED,UNKNOWN,EXCUSED,SPARED,NOTE,Stop,Revoke tokens in,Lock,Close the gates")
+    show_findings("FAILED,UNKNOWN,EXCUSED,NO MATCH,SPARED,NOTE,Stop,Revoke tokens in,Lock,Close the gates")
     for (i = 1; i <= WARNINGS; i++) say("Warning: " WARNING[i])
     if (FAULTS + FINDINGS + WARNINGS) print ""
     show_totals()
@@ -175,7 +180,7 @@ function conclude(    i) {
 
 function show_totals(    i, names) {
     if (DUE["daemon"]) say("Stopped " share("daemon") (LOOSE ? ", " LOOSE " can restart" : "") \
-        (ALREADY ? ", " ALREADY " already down" : ""))
+        (ALREADY ? ", " ALREADY " already down" : "") (MISSED ? ", " MISSED " matched nothing" : ""))
     else if (DUE["record"]) say("Servers with gates closed: " share("record"))
     if (DUE["registry"]) say("Registries revoked: " share("registry"))
     if (DUE["env_file"]) say("Env files locked: " share("env_file"))

@@ -209,7 +209,7 @@ def _conflicts(inventory: Inventory) -> Iterator[tuple[Place, str]]:
 
 def _targets(daemon: Daemon) -> list[tuple[str, ...]]:
     manager = daemon.manager
-    if isinstance(manager, Kubernetes):
+    if isinstance(manager, Kubernetes) and manager.resources:
         return [(manager.kind, *replace(manager, resources=(one,)).identity()) for one in manager.resources]
     return [(manager.kind, *manager.identity())]
 

@@ -56,11 +56,19 @@ class Journal:
         facts = [Row(_HALTS, json.dumps(one.id), json.dumps(one.to_dict()), time.time_ns()) for one in halts]
         return self._store(facts, flush=False)
 
-    def release(self, ids: Iterable[str]) -> bool:
+    def release(self, ids: Iterable[str], successor: str | None = None) -> bool:
         """Make these halts inactive for good, even if they are added later."""
         keys, now = [json.dumps(halt_id) for halt_id in ids], time.time_ns()
-        marks = [Row(_RELEASED, key, "true", now) for key in keys]
+        marks = [Row(_RELEASED, key, json.dumps(successor or True), now) for key in keys]
         return self._store([*marks, *(Row(_HALTS, key, None, now) for key in keys)])
+
+    def resumed(self) -> set[str]:
+        """The id of every halt that a resume has ended, by itself or through the try that took its place."""
+        successors, ended = self._values(_RELEASED), set()
+        for halt_id in sorted(successors, reverse=True):  # A successor has the higher id.
+            if successors[halt_id] is True or str(successors[halt_id]) in ended:
+                ended.add(halt_id)
+        return ended
 
     def active(self) -> list[Halt]:
         """The halts that are not released, in the order that they were added."""

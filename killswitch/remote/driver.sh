@@ -1,6 +1,9 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # The sequence of a halt: record, note, signal, hold, wait, kill, read back.
-# Managers supply the acts (lib/targets.sh lists them); only this file gives a verdict.
+# Managers supply the acts; only this file gives a verdict.
+#
+# Reads: the halt (ks_halt, ks_level, ks_record), the times (ks_settle, ks_patience) and each daemon's state.
+# Sets: each daemon's was, phase and due, and what it has been sent (asked, termed, killed).
 
 # An exported script learns the assets only when it runs, so its job has every trading daemon,
 # and names here those that trade none of them.
@@ -49,7 +52,7 @@ ks_stage() {
 ks_finish() {
     ks_report_record
     # So that the halt outlives a power cut. Some systems sync every disk, so nothing waits for it.
-    (sync "$ks_record_file" "$ks_dir/halts" "$ks_dir/undo"/*."$ks_halt".* >/dev/null 2>&1 &)
+    ({ sync "$ks_record_file" "$ks_dir/halts" "$ks_dir/undo"/*."$ks_halt".*; ks_trim_log; } >/dev/null 2>&1 &)
 }
 
 ks_halt_lane() {
@@ -63,13 +66,13 @@ ks_halt_lane() {
         ks_spare_gated && return
     fi
     [ "$manager" = process ] || ks_report_record
-    ks_each ks_recall_processes
+    ks_each ks_recall_earlier
     ks_observe
     ks_count_protected
     ks_now
-    ks_each ks_admit
-    ks_signal
-    ks_each ks_remember_processes
+    ks_admitted=
+    ks_signal_first
+    ks_each ks_remember
     ks_report_record
     # shellcheck disable=SC2086
     [ -z "$ks_open" ] || ks_verb hold $ks_open
@@ -78,27 +81,60 @@ ks_halt_lane() {
     while [ -n "$ks_open" ]; do
         ks_rest
         ks_observe
+        ks_each ks_follow_containers
         ks_doomed=
         ks_each ks_advance
         [ -z "$ks_doomed" ] || ks_kill
         ks_signal
     done
+    # shellcheck disable=SC2086
+    [ -z "$ks_admitted" ] || ks_verb finish $ks_admitted
     ks_check_protected
+}
+
+# An engine can be slow to answer, so the daemons that have containers do not hold up the others.
+ks_signal_first() {
+    ks_slow=
+    ks_each ks_admit_unless_slow
+    ks_signal
+    [ -n "$ks_slow" ] || return 0
+    ks_quick=$ks_open ks_open=${ks_slow# }
+    ks_each ks_follow_containers
+    ks_now
+    ks_each ks_admit
+    ks_signal
+    ks_open=$ks_quick${ks_quick:+${ks_open:+ }}$ks_open
+}
+
+ks_admit_unless_slow() {
+    if ks_uses_containers; then ks_slow="$ks_slow $id" && ks_close; else ks_admit; fi
 }
 
 # Notes how to bring the current daemon back, before anything is done to it.
 ks_admit() {
+    ks_put unheard ''
+    ks_claim_member
+    # A member that is gone was a transient one.
+    [ "$state:${set_id:+member}" != missing:member ] || ks_put state down
     if [ "$state" = missing ] && [ -z "$pids" ]; then
         ks_verdict failed "${why:-not found on this server}"
         return
     fi
+    ks_describe
     ks_note_or_refuse
     if [ -n "$refused" ]; then
         ks_verdict failed "left running: $refused"
         return
     fi
-    if ks_is_running; then ks_mark_running; elif [ "$state" = unknown ]; then ks_set unheard 1; fi
-    ks_set due "$((ks_clock + grace))"
+    ks_find_hidden_work
+    if ks_is_running; then ks_mark_running; elif [ "$state" = unknown ]; then ks_put unheard 1; fi
+    ks_put due "$((ks_clock + grace))"
+    ks_admitted="$ks_admitted $id"
+}
+
+ks_remember() {
+    ks_remember_processes
+    ks_remember_description
 }
 
 # Asks each manager once, and sends TERM to processes that no manager is going to stop.
@@ -114,21 +150,32 @@ ks_signal() {
 }
 
 ks_choose_signal() {
+    ks_stop_containers
     if [ "$state" != down ]; then
         ks_get asked
-        [ -n "$ks_value" ] || { ks_set asked 1 && ks_asking="$ks_asking $id"; }
+        [ -n "$ks_value" ] || { ks_put asked 1 && ks_asking="$ks_asking $id"; }
+        # The manager will not signal what lies outside it, unless it has only the user's own commands.
+        ks_get termed
+        [ -z "$ks_value" ] && [ "$manager" != command ] || return 0
+        ks_get outside
+        ks_terming="$ks_terming${ks_value:+ }$ks_value"
+        ks_put termed "- $ks_value"
         return
     fi
     [ -n "$pids" ] && [ "$phase" != killed ] || return 0
     # Children made during the grace may be the daemon's own clean-up, so after the first
     # round only those whose parent has gone are signalled.
-    ks_get termed
     ks_tops
+    ks_get swept
     [ -n "$ks_value" ] || ks_tops=$pids
-    for ks_pid in $ks_tops; do
-        ks_in "$ks_pid" "$ks_value" || ks_terming="$ks_terming $ks_pid"
+    ks_put swept 1
+    ks_get termed
+    ks_termed=-
+    for ks_pid in $pids; do
+        ks_in "$ks_pid" "$ks_value" || { ks_in "$ks_pid" "$ks_tops" && ks_terming="$ks_terming $ks_pid"; } || continue
+        ks_termed="$ks_termed $ks_pid"
     done
-    ks_set termed "$ks_value $ks_tops"
+    ks_put termed "$ks_termed"
 }
 
 # What has died at the signal can be read back at once.
@@ -161,24 +208,26 @@ ks_shorten_wait() {
 ks_admit_late() {
     ks_get unheard
     [ -n "$ks_value" ] && [ "$state" != unknown ] || return 1
-    ks_set unheard ''
-    ks_set phase ''
+    ks_put phase ''
     ks_admit
     ! ks_in "$id" "$ks_open" || ks_verb hold "$id"
     return 0
 }
 
 ks_advance() {
-    ks_remember_processes
+    ks_remember
     ! ks_admit_late || return 0
     # A transient unit or a container run with --rm vanishes once it has stopped.
-    [ "$state" != missing ] || ks_set state down
+    [ "$state" != missing ] || ks_put state down
+    # The time to give up runs from the end of its clean-up.
+    ks_get cleanup
+    [ -z "$ks_value" ] || [ "$phase" != killed ] || ks_put due "$ks_clock"
     if ks_is_gone; then
         ks_advance_gone
     elif ks_is_running && ks_came_back; then
         ks_fail_respawned
     elif [ "$ks_clock" -lt "$due" ] && ! ks_keeps_returning; then
-        [ -n "$was" ] || ! ks_is_running || { ks_verb note; ks_mark_running; }
+        [ -n "$was" ] || ! ks_is_running || { ks_describe && ks_verb note; ks_mark_running; }
     elif [ "$phase" != killed ] || [ "$ks_clock" -lt "$((due + ks_patience))" ]; then
         ks_doomed="$ks_doomed $id"
     else
@@ -189,20 +238,48 @@ ks_advance() {
 ks_advance_gone() {
     # A loose hold would not refuse a start by someone else, so it does not spare the settle.
     ks_get loose
-    if [ "$held:$ks_value" = 1: ] || { [ "$phase" = settling ] && [ "$ks_clock" -ge "$due" ]; }; then
-        ks_doubt
-        if [ -n "$ks_doubt" ]; then
-            ks_verdict failed "$ks_doubt"
-        elif [ -n "$fault" ]; then
-            ks_verdict failed "stopped, but $fault"
-        elif [ -n "$was" ]; then
-            ks_verdict 'done'
-        else
-            ks_verdict already
-        fi
-    elif [ "$phase" != settling ]; then
-        ks_set phase settling
-        ks_set due "$((ks_clock + ks_settle))"
+    if [ "$held:$ks_value" != 1: ] && [ "$phase" != settling ]; then
+        ks_put phase settling
+        ks_put due "$((ks_clock + ks_settle))"
+    elif [ "$phase" = settling ] && [ "$ks_clock" -lt "$due" ]; then
+        return
+    elif ks_has_open_members; then
+        ks_put due "$((ks_clock + 8))"
+    else
+        ks_conclude
+    fi
+}
+
+# Nothing of the daemon is left, and it has stayed so.
+ks_conclude() {
+    ks_doubt
+    ks_get doubted
+    # What is only named gets a second look: it may be on its way out.
+    if [ "${ks_doubt:+$ks_doubt_status}:$ks_value" = unknown: ]; then
+        ks_put doubted 1
+        ks_put phase settling
+        ks_put due "$((ks_clock + ks_settle))"
+        return
+    fi
+    ks_remark_left_out
+    ks_report_parts failed already
+    ks_get unheld_member && ks_text=$ks_value
+    ks_get restarts
+    [ -z "$ks_text$ks_value" ] || ks_put held 0
+    if ks_worst_member failed unknown; then
+        ks_verdict "$ks_worst" "$ks_value"
+    elif [ -n "$ks_doubt" ]; then
+        ks_verdict "$ks_doubt_status" "$ks_doubt"
+    elif [ -n "$fault" ]; then
+        ks_verdict failed "stopped, but $fault"
+    elif [ -n "$was" ] || ks_worst_member 'done'; then
+        ks_verdict 'done'
+    elif [ "$manager" != process ] || ks_was_seen_running; then
+        ks_verdict already
+    elif ks_was_ever_seen; then
+        ks_verdict already 'nothing matched; an earlier halt has seen it here' seen
+    else
+        ks_verdict already "nothing matched, and no halt has ever seen it here; check its \`match\`" never
     fi
 }
 
@@ -219,14 +296,14 @@ ks_came_back() {
 
 # A loop that restarts it at once is never seen empty. After three new starts, its grace is over.
 ks_keeps_returning() {
+    ks_get swept
+    [ -n "$ks_value" ] && [ -n "$pids" ] || return 1
     ks_get termed
-    ks_tops
-    [ -n "$ks_value" ] && [ -n "$ks_tops" ] || return 1
     for ks_pid in $pids; do
         ! ks_in "$ks_pid" "$ks_value" || return 1
     done
     ks_get returns
-    ks_set returns "x$ks_value"
+    ks_put returns "x$ks_value"
     [ "$returns" = xxx ]
 }
 
@@ -234,8 +311,9 @@ ks_fail_respawned() {
     [ -n "$was" ] || { ks_verb note; ks_mark_running; }
     # shellcheck disable=SC2086
     if [ "$state" = down ]; then kill -TERM $pids 2>/dev/null; else ks_verb stop "$id"; fi
+    ks_stop_containers
     ks_get parent
-    ks_set held 0
+    ks_put held 0
     ks_verdict failed "came back after kill${ks_value:+ (parent: $ks_value)}"
 }
 
@@ -246,18 +324,20 @@ ks_kill() {
         # shellcheck disable=SC2086
         kill -STOP $ks_fresh 2>/dev/null
         ks_frozen="$ks_frozen$ks_fresh" ks_rounds=$((ks_rounds + 1))
+        # Only the manager can tell a clean-up command that has just begun from the daemon.
+        [ -z "$ks_cleans" ] || ks_probe
         ks_scan
     done
-    # CONT frees any that turned out to be another daemon's.
+    # CONT frees any that turned out to be another daemon's, or a clean-up command.
     # shellcheck disable=SC2086
     [ -z "$ks_frozen" ] || { kill -KILL $ks_victims; kill -CONT $ks_frozen; } 2>/dev/null
     for ks_next in $ks_doomed; do
         ks_load "$ks_next"
-        ks_get killed
-        ks_set killed "$ks_value $pids"
+        ks_put killed "$pids"
+        ks_kill_containers
         [ "$phase" != killed ] || continue
-        ks_set phase killed
-        ks_set due "$ks_clock"
+        ks_put phase killed
+        ks_put due "$ks_clock"
         [ "$state" = down ] || ks_verb kill
     done
     ks_pause=1
@@ -265,10 +345,11 @@ ks_kill() {
 }
 
 ks_collect_doomed() {
-    ks_victims='' ks_fresh=''
+    ks_victims='' ks_fresh='' ks_cleans=''
     for ks_next in $ks_doomed; do
         ks_load "$ks_next"
         ks_victims="$ks_victims $pids"
+        ks_get cleans && ks_cleans=$ks_cleans$ks_value
         for ks_pid in $pids; do
             ks_in "$ks_pid" "$ks_frozen" || ks_fresh="$ks_fresh $ks_pid"
         done
@@ -276,9 +357,10 @@ ks_collect_doomed() {
 }
 
 ks_give_up() {
-    ks_set held 0
+    ks_put held 0
+    [ "$state" = unknown ] || ks_report_parts failed already
     if ! ks_is_running; then
-        [ "$state" != down ] || why=$ks_blind
+        ks_explain_unknown
         ks_verdict unknown "${why:-its manager gave no answer}"
     elif [ -n "$pids" ] && ! kill -0 "${pids%% *}" 2>/dev/null && ! ks_is_root; then
         ks_verdict failed "still running: this login may not signal it; set sudo: true"

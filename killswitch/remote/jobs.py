@@ -3,30 +3,32 @@
 A job numbers its targets from 0 in the order given, and its events name them by number.
 """
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from killswitch.inventory import Timing
 from killswitch.model import Halt, Kind, Level, Role
 from killswitch.remote.script import STANDBY, Job, assign, quote
 from killswitch.remote.state import Fact
-from killswitch.remote.targets import Target, owner
+from killswitch.remote.targets import CLASSES, Target, owner
 
-_BASE = (
-    *(f"lib/{name}.sh" for name in ("users", "targets", "scan", "store", "turns", "survey")),
-    "lib/scan.awk",
+_LIBRARIES = (
+    "users",
+    "targets",
+    "clients",
+    "scan",
+    "signs",
+    "members",
+    "containers",
+    "store",
+    "turns",
+    "survey",
 )
-_SHARED_LANES = {"process": "", "systemd": "user", "supervisor": "config"}
-"""Managers whose verbs take many daemons at once, and the field that those have in common.
-
-With the others, each daemon has its own lane.
-"""
-_MANAGER_NEEDS = {
-    **dict.fromkeys(("supervisor", "launchd", "docker", "kubernetes"), ("lib/clients.sh",)),
-    "pm2": ("lib/clients.sh", "lib/pm2.js"),
-}
+_BASE = (*(f"lib/{name}.sh" for name in _LIBRARIES), "lib/scan.awk", "lib/signs.awk")
 _START_ORDER = (Role.SERVICE, Role.AGENT, Role.TRADING, Role.PROTECTED)
 _LEAST_PATIENCE = 1.0
 _SLACK = 1.0
@@ -88,7 +90,17 @@ def _halt_job(site: Site, level: Level, targets: tuple[Target, ...], spare: froz
         "ks_end_turn",
     ]
     needs = ("driver.sh", "lib/gated.sh") if spared else ("driver.sh",)
-    return replace(_job(site, targets, extra, lines, needs, _time_for(site.timing, stages)), urgent=True)
+    return replace(
+        _job(site, targets, extra, lines, needs, _time_for(site.timing, stages), level), urgent=True
+    )
+
+
+def completion_job(site: Site, halt: Halt, results: str, earlier: Sequence[str]) -> Job:
+    """Store how the controller's own steps ended, and put the halt in the place of its `earlier` tries."""
+    why = {"version": 1, "actor": halt.actor, "reason": f"tried again as {halt.id}", "at": halt.started_at}
+    who = assign(ks_dir=site.dir, ks_halt=halt.id, ks_level=int(halt.level), ks_owner=owner(halt.inventory))
+    body = f"{who}\nks_complete {' '.join(map(quote, (results, json.dumps(why), *earlier)))}"
+    return Job(body, ("lib/store.sh", "lib/turns.sh", "lib/completion.sh"), site.timing.deadline)
 
 
 def release_job(
@@ -145,7 +157,11 @@ def notes_job(site: Site, ask: Iterable[str]) -> Job:
 def preload(site: Site) -> tuple[str, ...]:
     """The shell files that any halt on this server could need."""
     managers = (file for daemon in site.daemons for file in _files(daemon))
-    return tuple(dict.fromkeys([*_BASE, "driver.sh", "lib/gated.sh", "lib/envfile.sh", STANDBY, *managers]))
+    return tuple(
+        dict.fromkeys(
+            [*_BASE, "driver.sh", "lib/gated.sh", "lib/envfile.sh", "lib/completion.sh", STANDBY, *managers]
+        )
+    )
 
 
 def rehearsal_job(site: Site, targets: Sequence[Target], gated: Collection[str]) -> Job:
@@ -175,6 +191,7 @@ def _job(
     lines: Iterable[str],
     needs: tuple[str, ...],
     timeout: float,
+    level: Level = Level.NONE,
 ) -> Job:
     everyone = _everyone(site, targets)
     daemons = [(n, target) for n, target in everyone if target.kind is Kind.DAEMON]
@@ -187,7 +204,15 @@ def _job(
         ks_patience=_hundredths(_patience(site.timing, longest)),
         ks_limit=max(1, min(round(site.timing.deadline / 3), 20)),
     )
-    definitions = [_define(n, target, extra.get(n, "spare=''")) for n, target in everyone]
+    scopes = list(dict.fromkeys(_scope(target) for _, target in daemons if CLASSES[target.manager].named_by))
+    definitions = [_declare_names(number, scope, site) for number, scope in enumerate(scopes)]
+    for n, target in everyone:
+        words = [extra.get(n, "spare=''")]
+        if target.kind is Kind.DAEMON:
+            # A resume undoes each member by its own note.
+            looks_for_members = "lib/release.sh" not in needs or target.role is Role.PROTECTED
+            words += _daemon_words(target, scopes, level if looks_for_members else None)
+        definitions.append(_define(n, target, words))
     asked = [target for n, target in everyone if n < len(targets) or target.role is Role.PROTECTED]
     files = [file for target in asked for file in _files(target)]
     body = "\n".join(filter(None, [header, f"ks_declare {_ids(everyone)}", *definitions, *lines]))
@@ -209,15 +234,46 @@ def _locate(site: Site, targets: Sequence[Target]) -> str:
     protected = [
         (n, target)
         for n, target in _everyone(site, targets)
-        if target.role is Role.PROTECTED and target.manager not in ("process", "command", "kubernetes")
+        if target.role is Role.PROTECTED and CLASSES[target.manager].names_processes
     ]
     return f"ks_locate {_lanes(protected)}" if protected else ""
 
 
-def _define(number: int, target: Target, extra: str) -> str:
-    fields = {f"m_{name}": value for name, value in target.fields.items() if name != "source"}
+def _define(number: int, target: Target, words: Iterable[str]) -> str:
+    # A note may be older than some of its manager's fields.
+    known = dataclasses.fields(CLASSES[target.manager]) if target.kind is Kind.DAEMON else ()
+    fields = {**{field.name: "" for field in known}, **target.fields}
+    own = assign(**{f"m_{name}": value for name, value in fields.items() if name != "source"})
     common = assign(name=target.name, key=target.key, manager=target.manager, grace=_hundredths(target.grace))
-    return f"ks_target_{number}() {{ {common} {assign(**fields)} {extra}; }}"
+    return f"ks_target_{number}() {{ {common} {own} {' '.join(words)}; }}"
+
+
+def _daemon_words(target: Target, scopes: Sequence[tuple[str, ...]], level: Level | None) -> Iterator[str]:
+    """With a level, also what lib/members.sh needs to make a daemon of each member."""
+    manager = CLASSES[target.manager]
+    yield assign(role=target.role.value, verbs=" ".join(manager.verbs))
+    if manager.named_by:
+        number = scopes.index(_scope(target))
+        yield f"declared=$ks_declared_{number} declared_sets=$ks_declared_sets_{number}"
+    if manager.has_members and level is not None and not target.fields.get("parent"):
+        member, identity = target.member()
+        spec = member.to_note(level) if level else "-"
+        yield assign(member_field=f"m_{manager.named_by}", member_identity=identity, member_spec=spec)
+
+
+def _scope(target: Target) -> tuple[str, ...]:
+    return (target.manager, *(target.fields.get(name, "") for name in CLASSES[target.manager].scope))
+
+
+def _declare_names(number: int, scope: tuple[str, ...], site: Site) -> str:
+    """What the inventory names in one scope of a manager: the single daemons, and the sets."""
+    there = [daemon.fields for daemon in site.daemons if _scope(daemon) == scope]
+    field = CLASSES[scope[0]].named_by
+    names = {
+        f"ks_declared_{number}": " ".join(fields[field] for fields in there if not fields.get("set")),
+        f"ks_declared_sets_{number}": " ".join(fields[field] for fields in there if fields.get("set")),
+    }
+    return assign(**names)
 
 
 def _facts(number: int, facts: Iterable[Fact]) -> str:
@@ -234,11 +290,10 @@ def _stages(numbered: Numbered, order: Callable[[Target], tuple[int, ...]]) -> l
 
 def _lanes(daemons: Numbered, alone: Collection[int] = ()) -> str:
     """Lanes as shell words. The first one starts soonest, so it goes to plain processes."""
-    lanes: dict[tuple[bool, str, str | int], list[tuple[int, Target]]] = {}
+    lanes: dict[tuple[bool, object], list[tuple[int, Target]]] = {}
     for n, target in daemons:
-        shared = target.manager in _SHARED_LANES and n not in alone
-        scope = target.fields.get(_SHARED_LANES.get(target.manager, ""), "")
-        lane = (not shared or target.manager != "process", target.manager, scope if shared else n)
+        shared = CLASSES[target.manager].shares_lane and n not in alone
+        lane = (not shared or target.manager != "process", _scope(target) if shared else n)
         lanes.setdefault(lane, []).append((n, target))
     return " ".join(quote(_ids(lanes[lane])) for lane in sorted(lanes, key=lambda lane: lane[0]))
 
@@ -248,8 +303,9 @@ def _env_files(numbered: Numbered) -> list[int]:
 
 
 def _files(target: Target) -> tuple[str, ...]:
-    own = "lib/envfile.sh" if target.kind is Kind.ENV_FILE else f"managers/{target.manager}.sh"
-    return (*_MANAGER_NEEDS.get(target.manager, ()), own)
+    if target.kind is Kind.ENV_FILE:
+        return ("lib/envfile.sh",)
+    return (*CLASSES[target.manager].needs, f"managers/{target.manager}.sh")
 
 
 def _patience(timing: Timing, grace: float) -> float:
@@ -262,6 +318,9 @@ def _time_for(timing: Timing, stages: Sequence[Numbered]) -> float:
     graces = [max(target.grace for _, target in stage) for stage in stages]
     patience = _patience(timing, max(graces, default=0.0))
     needed = sum(grace + patience + timing.settle for grace in graces)
+    # Clean-up commands of the usual length fit into the time that is left free below.
+    cleanups = (target.fields.get("cleanup", "") for stage in stages for _, target in stage)
+    needed += 2 * max((int(text) / 100 for text in cleanups if text.isdecimal()), default=0.0)
     # Some time stays free for the login, however long the grace.
     return max(timing.deadline, needed + min(timing.deadline / 2, 4 * _SLACK))
 

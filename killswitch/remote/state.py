@@ -64,6 +64,8 @@ class StateFolder:
     others: list[Halt] = field(default_factory=list)
     released: set[str] = field(default_factory=set)
     notes: dict[str, Note] = field(default_factory=dict)
+    results: dict[str, str] = field(default_factory=dict)
+    """For each halt, what its controller stored of its own steps."""
     faults: list[str] = field(default_factory=list)
     whole: bool = False
     """The server listed all of it. Without that, a halt or a note may be missing here."""
@@ -92,6 +94,8 @@ def read_folder(events: Sequence[Event], inventory_name: str) -> StateFolder:
             folder.faults.append(f"halts/{name} is not named like a record; check it and remove it by hand")
         elif event.name in ("note", "foreign") and (named := _NOTE_NAME.fullmatch(name)):
             folder.add_note(_note(named, event))
+            if named[1] == "record" and event.fields[1:]:
+                folder.results[named[2]] = event.fields[1]
     _sort_halts(folder, halts.values(), inventory_name)
     return folder
 

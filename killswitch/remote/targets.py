@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from killswitch.inventory import Daemon, EnvFile
 from killswitch.inventory.sections.managers import MANAGERS
@@ -12,7 +12,9 @@ from killswitch.model import Kind, Level, Role
 
 NOTE_VERSION = 1
 ENV_FILE = "env_file"
-_KINDS = {manager.kind for manager in MANAGERS} | {ENV_FILE}
+CLASSES = {manager.kind: manager for manager in MANAGERS}
+_MEMBER, _MEMBER_KEY = "\0", "\1"
+"""lib/members.sh fills these in."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,22 @@ class Target:
             return cls(thing.path, _key(ENV_FILE, thing.path), ENV_FILE, {"path": thing.path})
         manager = thing.manager
         key = _key(manager.kind, *manager.identity())
-        return cls(thing.name, key, manager.kind, manager.fields(), thing.role, thing.grace, thing.last)
+        ignored = {"leftovers": "ignore"} if thing.leftovers == "ignore" or manager.contained else {}
+        fields = manager.fields() | ignored
+        return cls(thing.name, key, manager.kind, fields, thing.role, thing.grace, thing.last)
+
+    @property
+    def daemon(self) -> str:
+        """Its name in the inventory. A member of a set is called SET/MEMBER."""
+        return self.name.partition("/")[0] if self.fields.get("parent") else self.name
+
+    def member(self) -> tuple["Target", str]:
+        """Any member of this set, and the text whose hash is its key. The server fills in which."""
+        manager = CLASSES[self.manager]
+        own = dict.fromkeys(("match", "source", "set", "no_process"), "")
+        fields = {**self.fields, **own, manager.named_by: _MEMBER, "parent": self.key}
+        identity = json.dumps([self.manager, *(fields[name] for name in manager.identified_by)])
+        return replace(self, name=f"{self.name}/{_MEMBER}", key=_MEMBER_KEY, fields=fields), identity
 
     @property
     def kind(self) -> Kind:
@@ -58,7 +75,7 @@ class Target:
             )
             usable = (
                 note["version"] == NOTE_VERSION
-                and target.manager in _KINDS
+                and (target.manager in CLASSES or target.manager == ENV_FILE)
                 and re.fullmatch("[0-9a-f]{16}", target.key)
                 and all(re.fullmatch("[a-z_]+", name) for name in fields)
             )

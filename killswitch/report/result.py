@@ -21,8 +21,6 @@ from killswitch.text import count
 
 _TALLY = re.compile(r"[0-9]+ of [0-9]+ steps? [\w ,]*(;.*)?", re.DOTALL)
 _HERE = CommandLine()
-__all__ = ["failure_lines", "names", "plan_lines", "remark_lines", "target", "total_lines"]
-
 _VERIFIED = (Status.DONE, Status.ALREADY)
 
 # What to call each kind of step, in a halt and in a resume.
@@ -114,6 +112,8 @@ def changes_anything(resume: HaltResult) -> bool:
 def _summary(result: HaltResult, halting: bool) -> Iterator[Line]:
     if not result.dry_run:
         yield from total_lines(result.steps, halting=halting)
+    if members := [step.name for step in result.steps if "set" in step.data and step.ok]:
+        yield Line(f"Members of sets: {names(members, limit=20)}")
     if halting and (loose := unheld(result.steps)):
         yield Line(f"Can restart: {names((step.name for step in loose), limit=8)}", Tone.WARN)
     if result.left_running:
@@ -199,7 +199,7 @@ def remark_lines(steps: Iterable[Step]) -> list[Line]:
     remarks = [(_remark(step), step) for step in in_order(steps) if step.ok]
     return folded(
         Finding(label, Tone.WARN if label != "NOTE" else Tone.PLAIN, step.server, target(step), step.detail)
-        for wanted in ("EXCUSED", "UNVERIFIED", "SPARED", "NOTE")
+        for wanted in ("EXCUSED", "UNVERIFIED", "NO MATCH", "SPARED", "NOTE")
         for label, step in remarks
         if label == wanted
     )
@@ -212,6 +212,8 @@ def _remark(step: Step) -> str:
         return "UNVERIFIED"
     if step.spared:
         return "SPARED"
+    if _matched_nothing(step):
+        return "NO MATCH"
     return "NOTE" if step.detail and step.status in _VERIFIED else ""
 
 
@@ -245,14 +247,27 @@ def total_lines(steps: Sequence[Step], *, halting: bool = True) -> list[Line]:
     """`Stopped 113 of 118, 2 can restart`, and the like for each other kind of step."""
     lines: list[Line] = []
     for kind, verbs in _TOTALS.items():
-        due = [step for step in steps if step.kind is kind and not step.spared]
+        due = [step for step in _counted(steps) if step.kind is kind and not step.spared]
         if kind is Kind.RECORD:  # Worth a line only if nothing else was due.
             due = [step for step in due if step.server and not lines]
         if due:
-            verified = [step for step in due if step.status in _VERIFIED]
-            asides = _asides(verified) if halting and kind is Kind.DAEMON else []
+            verified = [step for step in due if step.status in _VERIFIED and not _matched_nothing(step)]
+            asides = _asides(verified, due) if halting and kind is Kind.DAEMON else []
             lines.append(Line(", ".join([f"{verbs[not halting]} {len(verified)} of {len(due)}", *asides])))
     return lines
+
+
+def _counted(steps: Sequence[Step]) -> list[Step]:
+    """A set is counted by its members, unless it has none or has failed by itself."""
+    members: dict[tuple[str, str | None], bool] = {}
+    for step in (step for step in steps if "set" in step.data):
+        whole = step.data["set"], step.server
+        members[whole] = members.get(whole, True) and step.ok
+    return [step for step in steps if members.get((step.name, step.server), not step.ok) != step.ok]
+
+
+def _matched_nothing(step: Step) -> bool:
+    return step.status is Status.ALREADY and step.data.get("matched") is False
 
 
 def unheld(steps: Iterable[Step]) -> list[Step]:
@@ -261,9 +276,13 @@ def unheld(steps: Iterable[Step]) -> list[Step]:
     return [step for step in down if not step.held and not step.spared]
 
 
-def _asides(stopped: list[Step]) -> list[str]:
+def _asides(stopped: list[Step], due: list[Step]) -> list[str]:
     already = sum(step.status is Status.ALREADY for step in stopped)
-    figures = ((len(unheld(stopped)), "can restart"), (already, "already down"))
+    figures = (
+        (len(unheld(stopped)), "can restart"),
+        (already, "already down"),
+        (sum(map(_matched_nothing, due)), "matched nothing"),
+    )
     return [f"{number} {words}" for number, words in figures if number]
 
 

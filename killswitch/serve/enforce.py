@@ -14,7 +14,8 @@ from killswitch.model import Halt, Kind, Role, State, Status, Step
 from killswitch.plan import Plan, ServerPlan, make, scope_of
 from killswitch.remote import Job, Outcome, jobs
 from killswitch.remote.state import StateFolder, encode_record, read_folder
-from killswitch.switch.active_halts import ActiveHalts, JournalState, reconcile
+from killswitch.switch import completion
+from killswitch.switch.active_halts import ActiveHalts, JournalState, reconcile, survey_fleet
 from killswitch.switch.context import Context
 from killswitch.switch.halt import EncodedHalt, HaltRun, stop_server
 from killswitch.switch.steps import StepTable
@@ -100,6 +101,8 @@ def _lead(halt: Halt, folders: Iterable[StateFolder]) -> int:
     return sum(-1 if halt.id in one.released else halt.id in one.halts for one in folders)
 
 
+_WITNESSES = 5
+"""How many servers are told how a repeated cancel ended. A status goes by the latest word."""
 _REPEAT = 60.0
 """A failure that goes on is logged again this often."""
 
@@ -139,19 +142,19 @@ class Reapplier:
 
     async def _apply(self, halt: Halt, plan: ServerPlan, returned: bool) -> bool:
         """Returns whether it stopped a trading daemon."""
-        board, name = StepTable(), plan.server.name
-        if (await stop_server(self._context, EncodedHalt(halt, encode_record(halt)), plan, board)).released:
+        table, name = StepTable(), plan.server.name
+        if (await stop_server(self._context, EncodedHalt(halt, encode_record(halt)), plan, table)).released:
             return False
-        for step in (step for step in board.steps if not step.ok):
-            self._rest_until[name, step.name] = self._clock() + board.elapsed
+        for step in (step for step in table.steps if not step.ok):
+            self._rest_until[name, step.name] = self._clock() + table.elapsed
         stopped = [
-            s.name for s in board.steps if s.kind is Kind.DAEMON and s.status is Status.DONE and not s.spared
+            s.name for s in table.steps if s.kind is Kind.DAEMON and s.status is Status.DONE and not s.spared
         ]
         if returned:
             done = (
                 f"{name} lacked the {halt.level.title} {halt.id}; stopped {', '.join(stopped) or 'nothing'}"
             )
-            self._tell("server_halted", done, halt, name, board.steps)
+            self._tell("server_halted", done, halt, name, table.steps)
         else:
             done = f"{', '.join(daemon.name for daemon in plan.daemons)} came back on {name}"
             self._tell(
@@ -159,7 +162,7 @@ class Reapplier:
                 f"{done}; stopped {', '.join(stopped) or 'nothing'}",
                 halt,
                 name,
-                board.steps,
+                table.steps,
             )
         return any(daemon.role is Role.TRADING and daemon.name in stopped for daemon in plan.daemons)
 
@@ -169,12 +172,23 @@ class Reapplier:
             plan = plan_of(halt) if halt.id in self._to_cancel else None
             self._to_cancel.discard(halt.id)
             if steps := tuple(step for step in (plan.actions if plan else ()) if step.kind is Kind.VENUE):
-                board = StepTable()
-                await HaltRun(self._context, halt, Plan((), steps, (), (), ()), board, self._venues, ()).run(
+                table = StepTable()
+                await HaltRun(self._context, halt, Plan((), steps, (), (), ()), table, self._venues, ()).run(
                     False
                 )
+                await self._store(halt, table.steps)
                 done = f"went through {', '.join(step.name for step in steps)} again for open orders"
-                self._tell("orders_cancelled", done, halt, "", board.steps)
+                self._tell("orders_cancelled", done, halt, "", table.steps)
+
+    async def _store(self, halt: Halt, steps: Sequence[Step]) -> None:
+        """Its results replace the stored ones, so they take along what is known of the hooks."""
+        context = self._context
+        survey = await survey_fleet(context, scope_of(context.inventory, halt).servers[:_WITNESSES])
+        stored = await context.ask_journal(completion.read, dict[str, list[str]]())
+        results = completion.latest(halt, [halt], stored, survey.folders.values()) | completion.results_of(
+            steps
+        )
+        await completion.store(context, halt, results, dict.fromkeys(survey.folders, ()))
 
     def _tell(self, event: str, text: str, halt: Halt, server: str, steps: Sequence[Step]) -> None:
         now, failures = self._clock(), [step for step in steps if not step.ok]

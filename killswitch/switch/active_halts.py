@@ -59,6 +59,14 @@ def highest(halts: Iterable[Halt]) -> Level:
     return max((halt.level for halt in halts), default=Level.NONE)
 
 
+def same_scope(one: Halt, other: Halt) -> bool:
+    """Whether two halts stop the same things."""
+    scopes = [
+        (h.inventory, h.level, set(h.assets), set(h.only), h.only and set(h.servers)) for h in (one, other)
+    ]
+    return scopes[0] == scopes[1]
+
+
 def ids_by_server(halts: Iterable[Halt]) -> dict[str, list[str]]:
     """For each server, the halts on whose release it has a say."""
     ids: dict[str, list[str]] = {}

@@ -15,7 +15,7 @@ from killswitch.journal import Journal
 from killswitch.model import FleetStatus, Halt, HaltResult, Level, Step
 from killswitch.plan import Plan
 from killswitch.remote import Fleet
-from killswitch.switch import guards, requests
+from killswitch.switch import completion, guards, requests, seen
 from killswitch.switch.active_halts import JournalState, highest, reconcile
 from killswitch.switch.context import Context, own_fault
 from killswitch.switch.halt import HaltRun
@@ -219,7 +219,8 @@ class KillSwitch:
         on_accept: Callable[[Halt, bool], object] | None,
     ) -> HaltResult:
         venues = self._venues or _own_venues(context)
-        halting = HaltRun(context, halt, planned, table, venues, await _accept(context, halt, on_accept))
+        active = await _accept(context, halt, on_accept)
+        halting = HaltRun(context, halt, planned, table, venues, active)
         try:
             await halting.run(wait)
         finally:
@@ -227,6 +228,10 @@ class KillSwitch:
             if venues and not self._venues:
                 with contextlib.suppress(Exception):
                     await venues.close()
+        # After an interrupt the servers are not waited for, and so count as having no result.
+        reached = {} if context.interrupted else halting.folders
+        await completion.complete(context, halting.halt, table.steps, reached, active)
+        await seen.explain(context, table)
         memory = await context.ask_journal(lambda j: JournalState(j.active(), j.released()), JournalState())
         view = await reconcile(context, replace(memory, active=[*memory.active, halt]), halting.folders)
         return await _conclude(context, _halt_result(halt, planned, table, view.level), self._announce)

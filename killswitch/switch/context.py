@@ -54,6 +54,11 @@ class Context:
         placed = self.layout.daemons
         return {server: tuple(self.targets[d.name] for d in daemons) for server, daemons in placed.items()}
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether the run has been told to end."""
+        return self.interrupt.is_set() or self._cancelled.is_set()
+
     def site(self, server: Server) -> Site:
         """What every job on this server is told."""
         return Site(server.dir, self.inventory.timing, self._placed.get(server.name, ()))

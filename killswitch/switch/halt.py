@@ -14,7 +14,7 @@ from killswitch.plan import Plan, ServerPlan
 from killswitch.remote import Event, Outcome, jobs
 from killswitch.remote.state import Fact, StateFolder, encode_record, read_folder
 from killswitch.remote.targets import Target
-from killswitch.switch.active_halts import ids_by_server
+from killswitch.switch.active_halts import ids_by_server, same_scope
 from killswitch.switch.context import Context, contained, own_fault
 from killswitch.switch.steps import StepTable, Verdicts
 
@@ -41,7 +41,7 @@ class HaltRun:
         venues: "Venues | None",
         active: Sequence[Halt],
     ) -> None:
-        self._context, self._halt, self._plan, self._table, self._venues = context, halt, plan, table, venues
+        self._context, self.halt, self._plan, self._table, self._venues = context, halt, plan, table, venues
         self._record, self._asks = encode_record(halt), ids_by_server(active)
         self.folders: dict[str, StateFolder] = {}
         self.signalled = asyncio.Event()
@@ -85,24 +85,43 @@ class HaltRun:
                 return
             await asyncio.sleep(_RETRY_PAUSE)
             released = await self._context.ask_journal(Journal.released, set[str]())
-            if self._released or self._halt.id in released:
+            if self.halt.id in released:
+                await self._ask_witnesses()
+            if (self._released or self.halt.id in released) and not self._follow_a_retry(released):
                 self._context.warn("stopped retrying, because a resume has released this halt")
                 return
             await self._round(servers, actions)
+
+    def _follow_a_retry(self, released: Collection[str]) -> bool:
+        """A later try takes this halt's place. It may not wait as this one does, so go on under its id."""
+        later = (
+            halt
+            for folder in self.folders.values()
+            for halt in folder.halts.values()
+            if halt.id > self.halt.id and halt.id not in released and same_scope(halt, self.halt)
+        )
+        if not (latest := max(later, key=lambda halt: halt.id, default=None)):
+            return False
+        self.halt, self._record, self._released = latest, encode_record(latest), False
+        return True
 
     async def _listen_for_a_resume(self) -> None:
         """Retries skip the servers that another controller has resumed, yet would cancel their orders."""
         while True:
             await asyncio.sleep(_RETRY_PAUSE)
-            await asyncio.gather(*map(self._ask_if_released, list(islice(self.folders, _WITNESSES))))
+            await self._ask_witnesses()
+
+    async def _ask_witnesses(self) -> None:
+        await asyncio.gather(*map(self._ask_if_released, list(islice(self.folders, _WITNESSES))))
 
     async def _ask_if_released(self, name: str) -> None:
-        context = self._context
+        context, asked = self._context, self.halt.id
         server = context.inventory.servers[name]
-        outcome = await context.fleet.run(
-            server, jobs.survey_job(context.site(server), (), (), [self._halt.id])
-        )
-        self._released |= self._halt.id in read_folder(outcome.events, context.inventory.name).released
+        outcome = await context.fleet.run(server, jobs.survey_job(context.site(server), (), (), [asked]))
+        folder = read_folder(outcome.events, context.inventory.name)
+        self._released |= asked == self.halt.id and asked in folder.released
+        if folder.whole:
+            self.folders[name] = folder
 
     async def _round(self, servers: Sequence[ServerPlan], actions: Sequence[Step]) -> None:
         hooks = [step for step in actions if step.kind is Kind.HOOK]
@@ -143,7 +162,7 @@ class HaltRun:
 
     async def _stop_server(self, plan: ServerPlan) -> None:
         name = plan.server.name
-        encoded = EncodedHalt(self._halt, self._record, self._asks.get(name, ()))
+        encoded = EncodedHalt(self.halt, self._record, self._asks.get(name, ()))
         stopped = await stop_server(self._context, encoded, plan, self._table, lambda: self._heard(name))
         self._heard(name)
         self._released |= stopped.released
@@ -169,6 +188,7 @@ class HaltRun:
                 self._table.put(replace(unverified, excused=True, detail=detail))
             elif unverified.name in at_large:  # One that was not found there is probably running elsewhere.
                 self._table.put(replace(unverified, status=Status.DONE, held=False, detail=detail, elapsed=0))
+                self._table.forget_members(unverified, ())
 
     def _heard(self, server: str) -> None:
         if server in self._unsignalled:
@@ -187,7 +207,8 @@ class HaltRun:
 
     def _traders_at_large(self) -> list[str]:
         daemons = self._context.inventory.daemons
-        doubtful = (step for step in self._table.steps if step.kind is Kind.DAEMON and not self._is_ok(step))
+        planned = (step for server in self._plan.servers for step in server.steps())
+        doubtful = (step for step in planned if step.kind is Kind.DAEMON and not self._is_ok(step))
         return list(dict.fromkeys(step.name for step in doubtful if daemons[step.name].role is Role.TRADING))
 
     def _is_ok(self, step: Step) -> bool:
@@ -203,17 +224,17 @@ class HaltRun:
     async def _run_hook(self, name: str) -> Step:
         from killswitch.actions import hooks
 
-        return await hooks.run(self._context.inventory.hooks[name], self._context.inventory, self._halt)
+        return await hooks.run(self._context.inventory.hooks[name], self._context.inventory, self.halt)
 
     async def _cut_off(self, plan: ServerPlan) -> Step:
         from killswitch.actions.fence import fence
 
-        return await fence(plan.server, self._context.inventory, self._halt)
+        return await fence(plan.server, self._context.inventory, self.halt)
 
     async def _cancel(self, name: str, traders: "asyncio.Future[list[str]]") -> Step:
         assert self._venues is not None
         return await self._venues.cancel(
-            self._context.inventory.venues[name], self._halt, self.signalled, traders
+            self._context.inventory.venues[name], self.halt, self.signalled, traders
         )
 
     async def _revoke(self, name: str) -> Step:
@@ -222,7 +243,7 @@ class HaltRun:
         context = self._context
         registry = context.inventory.registries[name]
         return await registries.revoke(
-            registry, context.inventory, self._halt, context.fleet, self._tokens_due
+            registry, context.inventory, self.halt, context.fleet, self._tokens_due
         )
 
 
@@ -301,6 +322,10 @@ class _HaltEvents:
         if event.name == "step":
             self.verdicts.take(event)
             self._on_signalled()
+        elif event.name == "member":
+            self.verdicts.take_member(event)
+        elif event.name == "target" and (noted := Target.from_note(event.padded(2)[1])):
+            self._targets.setdefault(first, noted[0])
         elif event.name == "spared" and target and target.name in self._plan.gated:
             detail = f"left running: its gate refuses {', '.join(self._halt.assets)}"
             self.verdicts.give(first, Status.DONE, detail, held=True, spared=True)

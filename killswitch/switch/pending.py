@@ -3,7 +3,8 @@ the parts of an earlier resume that are still owed."""
 
 import asyncio
 import contextlib
-import os
+import hashlib
+import json
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +30,8 @@ class NoteKeeper:
     async def keep(self, server: str, halt: Halt, target: Target, facts: Sequence[Fact]) -> None:
         """Store one try's `unsaved` events so far: nothing for the hold itself, `up`, or a fact."""
         # A retry of the same halt finds the daemon down, and must not overwrite what the first try saw.
-        self._waiting[f"{target.key}.{halt.id}.{os.urandom(8).hex()}"] = {
+        digest = hashlib.sha256(json.dumps([server, facts]).encode()).hexdigest()[:16]
+        self._waiting[f"{target.key}.{halt.id}.{digest}"] = {
             "version": _VERSION,
             "server": server,
             "halt_id": halt.id,

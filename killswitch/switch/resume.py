@@ -12,7 +12,7 @@ from killswitch.journal import Journal
 from killswitch.model import Halt, Kind, Level, Status, Step
 from killswitch.remote import Event, jobs
 from killswitch.remote.state import BUSY
-from killswitch.switch import tokens
+from killswitch.switch import completion, tokens
 from killswitch.switch.active_halts import highest, survey_fleet, warn_of_others
 from killswitch.switch.context import Context, contained
 from killswitch.switch.halt import stop_server
@@ -85,6 +85,7 @@ class ResumeRun:
     async def _run(self) -> None:
         releases, hooks = self.planned.releases, self.planned.hooks
         failures = await asyncio.gather(*(hold_the_rest(self._context, one) for one in releases))
+        await self._pass_on_results()
         await self._restore_tokens(
             {one.server.name for one, bad in zip(releases, failures, strict=True) if not bad}
         )
@@ -92,6 +93,17 @@ class ResumeRun:
         if hooks or any(step.held or step.kind is Kind.REGISTRY for step in self._table.steps):
             await self._look_for_newer_halts()
         await asyncio.gather(*map(self._undo_hook, hooks))
+
+    async def _pass_on_results(self) -> None:
+        """What remains of a halt has the results of its hooks and venues, whether good or bad."""
+        context, survey = self._context, self.planned.survey
+        for halt in self.planned.changes.replacements:
+            stored = await context.ask_journal(completion.read, dict[str, list[str]]())
+            results = completion.latest(halt, survey.view.active, stored, survey.folders.values())
+            servers = (
+                name for name in plan.scope_of(context.inventory, halt).servers if name in survey.folders
+            )
+            await completion.store(context, halt, results, dict.fromkeys(servers, ()))
 
     async def _look_for_newer_halts(self) -> None:
         """A server guards its daemons against a late resume, but nothing so guards a hook or the level."""

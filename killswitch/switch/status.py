@@ -12,8 +12,8 @@ from killswitch.plan import RECORD, ServerPlan
 from killswitch.remote import Outcome, jobs
 from killswitch.remote.state import StateFolder
 from killswitch.remote.targets import Target, owner
-from killswitch.switch import tokens
-from killswitch.switch.active_halts import FleetSurvey, highest, survey_fleet, warn_of_others
+from killswitch.switch import completion, tokens
+from killswitch.switch.active_halts import FleetSurvey, highest, same_scope, survey_fleet, warn_of_others
 from killswitch.switch.context import Context
 from killswitch.switch.resume_plan import hook_is_needed
 from killswitch.switch.steps import excuse
@@ -31,9 +31,10 @@ async def status(context: Context, only: Sequence[str]) -> FleetStatus:
     inventory = context.inventory
     scope = plan.select(inventory, only)
     gated = {name for name, daemon in inventory.daemons.items() if daemon.gated}
-    survey, counted = await asyncio.gather(
+    survey, counted, stored = await asyncio.gather(
         survey_fleet(context, scope.servers, lambda server: declared(context, server.name), gated),
         tokens.census(context, scope.registries),
+        context.ask_journal(completion.read, dict[str, list[str]]()),
     )
     chosen = set(scope.names)
     halts = [h for h in survey.view.active if not only or chosen & {*plan.scope_of(inventory, h).names}]
@@ -41,15 +42,31 @@ async def status(context: Context, only: Sequence[str]) -> FleetStatus:
     reports = await asyncio.gather(*(_look(context, survey, s, wanted.get(s, [])) for s in scope.servers))
     warn_of_others(context, survey.folders)
     lacks = (step for _, steps in reports for step in steps)
+    own = {(s.kind, s.name): s for s in _own_steps(context, survey, halts, scope, stored)}.values()
     return FleetStatus(
         inventory.name,
         highest(halts),
         assets=tuple(dict.fromkeys(asset for halt in halts for asset in halt.assets)),
         halts=tuple(halts),
         daemons=tuple(daemon for daemons, _ in reports for daemon in daemons),
-        problems=(*_silent(context, survey, wanted), *lacks, *_live_tokens(context, halts, counted)),
+        problems=(*_silent(context, survey, wanted), *lacks, *_live_tokens(context, halts, counted), *own),
         unfinished=tuple(_unfinished(context, survey, scope, wanted)),
     )
+
+
+def _own_steps(
+    context: Context,
+    survey: FleetSurvey,
+    halts: Sequence[Halt],
+    scope: plan.Scope,
+    stored: Mapping[str, list[str]],
+) -> Iterator[Step]:
+    """What the controller had to do for these halts, and is not known to have done."""
+    distinct = {(halt.level, halt.assets, halt.only): halt for halt in halts if halt.inventory}
+    for halt in distinct.values():
+        yield from plan.faults(context.inventory, halt)
+        results = completion.latest(halt, survey.view.active, stored, survey.folders.values())
+        yield from completion.unverified(context, halt, scope, results)
 
 
 def _wanted(context: Context, halts: Sequence[Halt]) -> Mapping[str, Wanted]:
@@ -97,8 +114,23 @@ async def _look(
         outcome = await context.fleet.run(server, job)
         seen += [(target, replace(found, halted=True)) for target, found in _states(server, removed, outcome)]
     daemons = [_judge(server, found, wanted, folder) for target, found in seen if target.kind is Kind.DAEMON]
+    daemons += _members(daemons[: len(targets)], survey.outcomes[server.name])
     files = [found for target, found in seen if target.kind is Kind.ENV_FILE]
     return daemons, [excuse(step, server) for step in _lacks(name, folder, files, wanted)] if folder else []
+
+
+def _members(daemons: Sequence[DaemonStatus], outcome: Outcome) -> list[DaemonStatus]:
+    """Each member of a set, which is halted or spared as its set is."""
+    sets, found = {str(number): daemon for number, daemon in enumerate(daemons)}, {}
+    for number, name, word, held, why in (one.padded(5) for one in outcome.events if one.name == "member"):
+        if whole := sets.get(number):
+            member = replace(whole, name=printable(f"{whole.name}/{name}"), held=held == "1")
+            found[member.name] = replace(member, state=_state(word), detail=printable(why))
+    return list(found.values())
+
+
+def _state(word: str) -> State:
+    return State(word) if word in (State.RUNNING, State.STOPPED) else State.UNKNOWN
 
 
 def _lacks(server: str, folder: StateFolder, files: Sequence[DaemonStatus], wanted: Wanted) -> Iterator[Step]:
@@ -128,6 +160,7 @@ def _held_but_removed(
         target
         for note in folder.notes.values()
         if (target := note.target) and note.owner == mine and target.kind is Kind.DAEMON
+        if not target.fields.get("parent") or target.daemon not in names
         if note.halt_id in ids or (target.name not in names and is_covered(target, halts))
     )
     return list({target.key: target for target in held if target.key not in keys}.values())
@@ -138,8 +171,7 @@ def _states(server: Server, targets: Sequence[Target], outcome: Outcome) -> list
     found = []
     for number, target in enumerate(targets):
         word, held, evidence, why = said.get(str(number), ("", "", "", outcome.error))
-        state = State(word) if word in (State.RUNNING, State.STOPPED) else State.UNKNOWN
-        seen = DaemonStatus(target.name, server.name, state, target.role, held=held == "1")
+        seen = DaemonStatus(target.name, server.name, _state(word), target.role, held=held == "1")
         found.append((target, replace(seen, spared=evidence == "1", detail=printable(why))))
     return found
 
@@ -178,4 +210,7 @@ def _left_on(context: Context, survey: FleetSurvey, name: str, standing: Sequenc
     undos = (
         replace(s, status=Status.FAILED, detail="not yet undone") for s in planned_steps(name, undoing.undos)
     )
-    return [*([missed] if left.intersection(folder.halts) else []), *undos, *undoing.faults]
+    # The record of an earlier try still shuts the gates, as the try that took its place wants.
+    stale = (folder.halts[one] for one in left.intersection(folder.halts))
+    was_missed = any(not any(same_scope(one, halt) for halt in standing) for one in stale)
+    return [*([missed] if was_missed else []), *undos, *undoing.faults]

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
 from killswitch.inventory import Server
@@ -21,6 +21,7 @@ class StepTable:
 
     def __init__(self, on_step: OnStep | None = None) -> None:
         self._steps: dict[tuple[Kind, str, str | None], Step] = {}
+        self._members: dict[tuple[str, str | None], dict[str, Step]] = {}
         self._on_step = on_step
         self._began = time.monotonic()
 
@@ -49,9 +50,25 @@ class StepTable:
         if earlier and earlier.status is Status.DONE and step.status is Status.ALREADY:
             return
         step = self._steps[_key(step)] = replace(step, elapsed=step.elapsed or self.elapsed)
+        if "set" in step.data:
+            self._members.setdefault((step.data["set"], step.server), {})[step.name] = step
         if self._on_step:
             with contextlib.suppress(Exception):  # A front end's fault must not stop a halt.
                 self._on_step(step)
+
+    def amend(self, step: Step) -> None:
+        """Reword a step that has already been reported."""
+        self._steps[_key(step)] = step
+
+    def members(self, whole: Step) -> list[Step]:
+        """The steps of a set's members."""
+        return list(self._members.get((whole.name, whole.server), {}).values())
+
+    def forget_members(self, whole: Step, reported: Container[str]) -> None:
+        """Drop an earlier try's failures of members that the set no longer has."""
+        for one in self.members(whole):
+            if not one.ok and one.name not in reported:
+                del self._steps[_key(one)], self._members[whole.name, whole.server][one.name]
 
     def close(self, why: str) -> None:
         """Whatever has not reported is unknown."""
@@ -81,16 +98,30 @@ class Verdicts:
         self._server, self._table = server, table
         self.steps = {"record": steps[0], **{str(n): step for n, step in enumerate(steps[1:])}}
         self._open = dict(self.steps)
+        self._reported: set[str] = set()
         self.running: set[str] = set()
         """The targets that the server saw still running when it gave up on them."""
 
     def take(self, event: Event) -> None:
         """Read a `step` event. After a cut connection the first verdict stands."""
-        number, word, held, detail, running = event.padded(5)
+        number, word, held, detail, running, seen = event.padded(6)
         if word in _VERDICTS:
             if running == "1" and word == Status.FAILED:
                 self.running.add(number)
+            if seen and number in self._open:
+                self._open[number] = replace(
+                    self._open[number], data={"matched": False, "seen": seen == "seen"}
+                )
             self.give(number, _VERDICTS[word], detail, held=held == "1")
+
+    def take_member(self, event: Event) -> None:
+        """Read a `member` event. A set's own verdict is the worst of its members'."""
+        number, name, word, held, detail = event.padded(5)
+        if word in _VERDICTS and (whole := self.steps.get(number)):
+            member = replace(whole, name=printable(f"{whole.name}/{name}"), status=_VERDICTS[word])
+            member = replace(member, held=held == "1", detail=printable(detail), data={"set": whole.name})
+            self._reported.add(member.name)
+            self._table.put(excuse(member, self._server))
 
     def give(
         self, number: str, status: Status, detail: str, *, held: bool = False, spared: bool = False
@@ -98,6 +129,8 @@ class Verdicts:
         """Settle one step, unless it is settled."""
         if planned := self._open.pop(number, None):
             step = replace(planned, status=status, detail=printable(detail), held=held, spared=spared)
+            if step.ok:
+                self._table.forget_members(step, self._reported)
             # Being retired excuses a server's silence, never a daemon that is seen to run.
             self._table.put(step if number in self.running else excuse(step, self._server))
 

@@ -46,7 +46,7 @@ def undo_steps(
     names = {target.name for target in known.values()}
     undos, faults, waiting = [], [], []
     for target, notes in _freed(context.inventory.name, folder, ids, known):
-        if target and target.name not in names and is_covered(target, standing):
+        if target and target.daemon not in names and is_covered(target, standing):
             waiting.append(target.name)
             continue
         faults += [_fault(context, server, note, target) for note in notes if not (note.trusted and target)]
@@ -73,6 +73,7 @@ def planned_steps(server: str, undos: Sequence[Undo]) -> Iterator[Step]:
     """The planned step of each undo."""
     for undo in undos:
         stays = undo.target.kind is Kind.DAEMON and (undo.forget or not undo.running)
+        stays = stays and not undo.target.fields.get("set")
         yield Step(
             undo.target.kind, undo.target.name, server, Status.PLANNED, detail="stays down" if stays else ""
         )
@@ -97,7 +98,9 @@ def _freed(
         notes = by_key[key]
         # The inventory's word comes before a note's: someone may have added the missing `start`.
         target = known.get(key) or next((n.target for n in reversed(notes) if n.trusted and n.target), None)
-        if all(note.halt_id in gone for note in notes) and not (target and target.name in held_names):
+        if all(note.halt_id in gone for note in notes) and not (
+            target and {target.name, target.daemon} & held_names
+        ):
             yield target, notes
 
 
@@ -109,7 +112,7 @@ def _undo(target: Target, notes: Sequence[Note], leave_down: Collection[str]) ->
         files=tuple(note.file_name for note in notes),
         running=any(note.running for note in notes),
         facts=tuple(dict.fromkeys(fact for note in ordered for fact in note.facts)),
-        forget=target.name in leave_down,
+        forget=target.name in leave_down or target.daemon in leave_down,
     )
 
 

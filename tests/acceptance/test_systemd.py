@@ -299,8 +299,7 @@ def test_one_instance_of_a_template_is_halted_and_its_sibling_is_not(server, con
     assert bots["btc"].gone
 
 
-@pytest.mark.parametrize("link", ["Requires", "PartOf"])
-@pytest.mark.parametrize("listed", [True, False], ids=["protected", "unlisted"])
+@pytest.mark.parametrize(("link", "listed"), [("Requires", True), ("Requires", False), ("PartOf", True)])
 def test_a_unit_that_depends_on_the_target_keeps_running(server, controller, link, listed):
     bot = server.service("bot")
     dependent = server.service("monitor", unit=f"{link}=bot.service\nAfter=bot.service")

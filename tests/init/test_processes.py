@@ -19,7 +19,7 @@ BOTS = {
     "screen": ("screen -dmS bot python3 /srv/screen.py", "^python3 /srv/screen.py"),
     "looped": ("/srv/loop.sh", "^python3 /srv/looped.py"),
     "inline": ("while :; do python3 /srv/inline.py hunter2; sleep 9; done", "^python3 /srv/inline.py"),
-    "venv": ("cd /srv/venv && exec .venv/bin/python main.py", "^.venv/bin/python main.py"),
+    "srv": ("cd /srv/venv && exec .venv/bin/python main.py", "^.venv/bin/python main.py"),
     "node": ("exec node --redirect-warnings=hunter2 /srv/node/index.js", "^node "),
     "pairs-BTC": ("exec python3 /srv/pairs.py --key hunter2 --symbol BTC", "^python3 .*symbol BTC"),
     "pairs-ETH": ("exec python3 /srv/pairs.py --symbol ETH --key hunter2", "^python3 .*symbol ETH"),

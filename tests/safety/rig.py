@@ -37,7 +37,7 @@ def step(result, name, server=None):
 
 
 def succeeded(result):
-    assert result.success, result
+    assert result.success, getattr(result, "failures", None) or result
     return result
 
 

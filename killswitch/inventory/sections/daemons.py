@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from killswitch.assets import normalise
 from killswitch.inventory.errors import quoted
@@ -49,6 +49,8 @@ class Daemon(Section):
     """How long it has between the signal and the kill. Default: `timing.grace`."""
     last: bool = False
     """Stop it after the others on its server, and start it before them."""
+    leftovers: Literal["name", "ignore"] = "name"
+    """Whether a process or a job that it may have left behind keeps a halt from being complete."""
 
     def problems(self) -> Iterator[Finding]:
         if self.assets and self.role is not Role.TRADING:

@@ -8,19 +8,38 @@ from typing import Annotated, ClassVar, Literal
 
 from killswitch.inventory import patterns
 from killswitch.inventory.errors import quoted, suggest
-from killswitch.inventory.fields import NOT_EMPTY, Command, Finding, Parsed, Section, ServerPath, User
+from killswitch.inventory.fields import (
+    NOT_EMPTY,
+    Command,
+    Duration,
+    Finding,
+    Parsed,
+    Section,
+    ServerPath,
+    User,
+)
 
 _UNITS_WITHOUT_PROCESSES = {
-    "target": "list the services that it groups as daemons of their own",
-    "slice": "list the services in it as daemons of their own",
     **dict.fromkeys(
         ("timer", "socket", "path"), "name the service that it starts, which stops this unit too"
     ),
     **dict.fromkeys(("mount", "automount", "swap", "device"), "name the service that uses it"),
 }
+_WHOLE_SYSTEM = re.compile(
+    r"(-|system|user(-[0-9]+)?|machine|app|session)\.slice"
+    r"|(default|multi-user|graphical|basic|sysinit|sockets|timers|network(-online)?)\.target"
+    r"|[^A-Za-z0-9]*\.(service|scope)"
+)
+_PATTERN = re.compile(r"[*?\[]")
 _WORKLOADS = {
     spelling: kind
-    for kind, short in (("deployment", "deploy"), ("statefulset", "sts"), ("cronjob", "cj"), ("job", "job"))
+    for kind, short in (
+        ("deployment", "deploy"),
+        ("statefulset", "sts"),
+        ("cronjob", "cj"),
+        ("job", "job"),
+        ("rollout", "ro"),
+    )
     for spelling in (kind, f"{kind}s", short)
 }
 
@@ -37,25 +56,51 @@ def _single(text: str) -> str:
     return _operand(text)
 
 
+def _program(text: str) -> str:
+    if re.fullmatch(r"[^\s:*]+:\*?", text):
+        return _operand(text.partition(":")[0]) + ":*"
+    if "*" in text:
+        raise ValueError(f"{quoted(text)} is no name that supervisord knows; for a whole group, write desk:*")
+    return _single(text)
+
+
 def _unit(text: str) -> str:
     stem, dot, suffix = _operand(text).rpartition(".")
-    if re.search(r"[*?\[]", text):
-        raise ValueError(f"{quoted(text)} is a pattern, which can hide a missing unit; declare each unit")
     if dot and (remedy := _UNITS_WITHOUT_PROCESSES.get(suffix.lower())):
         raise ValueError(f"a .{suffix} unit has no processes of its own; {remedy}")
-    unit = f"{stem}.{suffix.lower()}" if dot and suffix.lower() in ("service", "scope") else f"{text}.service"
+    typed = dot and suffix.lower() in ("service", "scope", "target", "slice")
+    unit = f"{stem}.{suffix.lower()}" if typed else f"{text}.service"
     if unit.endswith("@.service"):
-        raise ValueError(f"{quoted(text)} is a template; name an instance, as in bot@btc.service")
-    if not re.fullmatch(r"[A-Za-z0-9:_.\\-][A-Za-z0-9:_.\\@-]*\.[a-z]+", unit) or len(unit) > 255:
+        raise ValueError(f"{quoted(text)} is a template; write bot@* for every instance, or bot@btc for one")
+    if _WHOLE_SYSTEM.fullmatch(unit):
+        raise ValueError(f"{quoted(text)} would take in the system's own units; name a narrower set")
+    if _PATTERN.search(unit) and unit.endswith((".target", ".slice")):
+        raise ValueError(f"{quoted(text)} is a pattern of sets; name each target or slice")
+    if not re.fullmatch(r"(?!@)[A-Za-z0-9:_.\\@*?\[\]-]+\.[a-z]+", unit) or len(unit) > 255:
         raise ValueError(f"{quoted(text)} is not a unit name; write it as `systemctl list-units` shows it")
     return unit
+
+
+def _label(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w./-]*(=.*)?", text):
+        raise ValueError(f"{quoted(text)} is not a label; write its key and value, as in team=trading")
+    return text
+
+
+def _selector(text: str) -> str:
+    term = r" *(!?[\w./-]+|[\w./-]+ *(==?|!=) *[\w.-]*|[\w./-]+ +(not)?in *\([\w., -]+\)) *"
+    if not re.fullmatch(rf"{term}(,{term})*", text, re.ASCII):
+        raise ValueError(
+            f"{quoted(text)} is not a label selector; write it as for `kubectl -l`, as in app=bot"
+        )
+    return text.strip()
 
 
 def _workload(text: str) -> str:
     kind, _, name = text.partition("/")
     if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", name):
         raise ValueError(f"{quoted(text)} is not a workload; write its kind and name, as in deployment/bot")
-    if (known := _WORKLOADS.get(re.sub(r"\.(apps|batch)$", "", kind.lower()))) is None:
+    if (known := _WORKLOADS.get(re.sub(r"\.(apps|batch|argoproj\.io)$", "", kind.lower()))) is None:
         raise ValueError(f"{quoted(kind)} cannot be stopped and held; {suggest(kind, _WORKLOADS.values())}")
     return f"{known}/{name}"
 
@@ -64,31 +109,52 @@ Operand = Annotated[str, Parsed(_operand)]
 Pattern = Annotated[str, Parsed(patterns.vet, type="string")]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Manager(Section):
-    """What every manager offers the driver."""
+    """What every manager offers the driver. docs/adding-a-manager.md explains each attribute."""
 
     kind: ClassVar[str]
     """Its key in a daemon."""
     identified_by: ClassVar[tuple[str, ...]]
+    named_by: ClassVar[str] = ""
+    """The field that holds what the manager calls a daemon. A set leaves out those that are named so."""
+    verbs: ClassVar[tuple[str, ...]]
+    """The functions of its shell file that the driver calls."""
+    scope: ClassVar[tuple[str, ...]] = ()
+    """The fields that say which instance of the manager it is."""
+    shares_lane: ClassVar[bool] = False
+    """Its verbs take all the daemons of a scope at once. Otherwise each daemon has a lane of its own."""
+    needs: ClassVar[tuple[str, ...]] = ()
+    """The files that its shell file uses, beyond those that every job has."""
+    names_processes: ClassVar[bool] = True
+    """Its probe finds a protected daemon's processes, so that has to come before any signal."""
+    contained: ClassVar[bool] = False
+    """Its daemons run apart from the server's own users and commands, so those are no sign of them."""
+    has_members: ClassVar[bool] = False
+    """Its probe may list members, which become daemons of their own."""
+
+    match: Pattern | None = None
+    """A pattern for processes of the daemon that its manager does not know, as in `process`."""
 
     def fields(self) -> dict[str, str]:
         """Every field as text for the shell, "" when unset. `match` is rewritten, and `source` is not."""
-        names = [field.name for field in dataclasses.fields(self)]
-        found = {name: self._text(name) for name in names}
-        if "match" in found:
-            found["source"] = found["match"]
-            found["match"] = found["source"] and patterns.portable(found["source"])
-        return found
+        found = {field.name: self._text(field.name) for field in dataclasses.fields(self)}
+        found |= {"source": self.source, "match": self.source and patterns.portable(self.source)}
+        return found | ({"set": "1"} if self.has_members and self.is_set else {})
 
     def identity(self) -> tuple[str, ...]:
         """The fields that say which daemon it is, as opposed to how it is handled."""
         return tuple(self._text(name) for name in self.identified_by)
 
     @property
+    def is_set(self) -> bool:
+        """Whether it stands for whatever daemons the manager has under it at the time of a halt."""
+        return False
+
+    @property
     def source(self) -> str:
         """Its `match` as the inventory has it, or "" if it has none."""
-        return getattr(self, "match", None) or ""
+        return self.match or ""
 
     def cautions(self) -> Iterator[Finding]:
         if self.source and not patterns.anchored(self.source):
@@ -99,6 +165,8 @@ class Manager(Section):
 
     def _text(self, name: str) -> str:
         value = getattr(self, name) or ""
+        if isinstance(value, bool | float):  # The shell counts in hundredths of a second.
+            return "1" if value is True else str(round(value * 100))
         return value if isinstance(value, str) else " ".join(value)
 
 
@@ -109,11 +177,14 @@ class Process(Manager):
     kind = "process"
     shorthand = "match"
     identified_by = ("match", "user")
+    verbs = ("probe", "note", "start", "rehearse")
+    shares_lane = True
+    names_processes = False
 
-    match: Pattern
+    match: Pattern = dataclasses.field()
     """A POSIX extended regular expression on the whole command line."""
     pidfile: ServerPath | None = None
-    """A file that holds its pid. The pid counts only if it also matches."""
+    """A file that holds its pid. That process is stopped only if it matches, and is otherwise named."""
     user: User | None = None
     """Only this user's processes match."""
     start: Command | None = None
@@ -127,11 +198,24 @@ class Systemd(Manager):
     kind = "systemd"
     shorthand = "unit"
     identified_by = ("unit", "user")
+    verbs = ("probe", "note", "stop", "hold", "kill", "finish", "release", "start", "rehearse")
+    named_by = "unit"
+    scope = ("user",)
+    shares_lane = True
+    has_members = True
 
     unit: Annotated[str, Parsed(_unit)]
-    """A service or a scope. `.service` may be left out."""
+    """A service, a scope, a pattern such as bot@*, a target or a slice. `.service` may be left out."""
     user: User | None = None
     """Whose user unit it is. Leave it out for a system unit."""
+    no_process: bool = False
+    """It stays active with no process, and has started none elsewhere."""
+    cleanup: Duration | None = None
+    """How long its ExecStop and its ExecStopPost may each take. Default: 3s."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(_PATTERN.search(self.unit)) or self.unit.endswith((".target", ".slice"))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -140,6 +224,8 @@ class Commands(Manager):
 
     kind = "command"
     identified_by = ("status",)
+    verbs = ("probe", "stop", "kill", "start", "rehearse")
+    names_processes = False
 
     stop: Command
     """Asks it to stop."""
@@ -149,8 +235,6 @@ class Commands(Manager):
     """What resume runs."""
     kill: Command | None = None
     """Runs if it is still up after the grace."""
-    match: Pattern | None = None
-    """A pattern for its processes, as in `process`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -160,11 +244,20 @@ class Supervisor(Manager):
     kind = "supervisor"
     shorthand = "program"
     identified_by = ("program", "config")
+    verbs = ("probe", "stop", "start", "claims", "rehearse")
+    named_by = "program"
+    scope = ("config",)
+    shares_lane = True
+    has_members = True
 
-    program: Annotated[str, Parsed(_single)]
-    """As `supervisorctl status` shows it: name, or group:name."""
+    program: Annotated[str, Parsed(_program)]
+    """As `supervisorctl status` shows it: name or group:name. group:* is the whole group."""
     config: ServerPath | None = None
     """The file for `supervisorctl -c`."""
+
+    @property
+    def is_set(self) -> bool:
+        return self.program.endswith(":*")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -174,6 +267,8 @@ class Pm2(Manager):
     kind = "pm2"
     shorthand = "app"
     identified_by = ("app", "user", "home")
+    verbs = ("probe", "note", "stop", "hold", "release", "start", "claims", "rehearse")
+    needs = ("lib/pm2.js",)
 
     app: Annotated[str, Parsed(_single)]
     """Its name in `pm2 list`."""
@@ -190,6 +285,7 @@ class Launchd(Manager):
     kind = "launchd"
     shorthand = "label"
     identified_by = ("label", "user")
+    verbs = ("probe", "note", "stop", "hold", "release", "start", "claims", "rehearse")
 
     label: Operand
     """The job's label."""
@@ -201,11 +297,15 @@ class Launchd(Manager):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Docker(Manager):
-    """A container, or a service of a Compose project."""
+    """A container, a service of a Compose project, or the containers that have a label."""
 
     kind = "docker"
     shorthand = "container"
     identified_by = ("container", "project", "service", "engine")
+    verbs = ("probe", "note", "stop", "hold", "kill", "release", "start", "needs", "rehearse")
+    named_by = "container"
+    scope = ("engine",)
+    contained = True
 
     container: Operand | None = None
     """The container's name."""
@@ -213,14 +313,21 @@ class Docker(Manager):
     """The Compose project."""
     service: Operand | None = None
     """The service in that project."""
+    label: Annotated[str, Parsed(_label)] | None = None
+    """A label, as in team=trading. Every container that has it at the time of a halt is stopped."""
     engine: Literal["docker", "podman"] = "docker"
     """The program that runs it."""
+
+    def identity(self) -> tuple[str, ...]:
+        return Manager.identity(self) + ((self.label,) if self.label else ())
 
     def problems(self) -> Iterator[Finding]:
         if self.container and (self.project or self.service):
             yield "container", "a container and a Compose service are both named; keep one of them"
-        elif not self.container and not (self.project and self.service):
-            yield "", "it names no container; give `container`, or both `project` and `service`"
+        elif self.label and (self.container or self.project or self.service):
+            yield "label", "a label and a name are both given; keep one of them"
+        elif not (self.container or self.label or (self.project and self.service)):
+            yield "", "it names no container; give `container`, `label`, or both `project` and `service`"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -229,15 +336,31 @@ class Kubernetes(Manager):
 
     kind = "kubernetes"
     identified_by = ("context", "namespace", "kubeconfig", "resources")
+    verbs = ("probe", "note", "stop", "hold", "kill", "release", "start", "rehearse")
+    named_by = "resources"
+    scope = ("context", "namespace")
+    names_processes = False
+    contained = True
 
     context: Operand
     """The kubectl context. It is required, so that a halt cannot land on whichever cluster is current."""
-    resources: Annotated[tuple[Annotated[str, Parsed(_workload)], ...], NOT_EMPTY]
-    """Each is deployment/NAME, statefulset/NAME, cronjob/NAME or job/NAME."""
+    resources: Annotated[tuple[Annotated[str, Parsed(_workload)], ...], NOT_EMPTY] = ()
+    """Each is deployment/NAME, statefulset/NAME, cronjob/NAME, job/NAME or rollout/NAME."""
+    selector: Annotated[str, Parsed(_selector)] | None = None
+    """In place of `resources`: the workloads that have these labels at the time of a halt."""
     namespace: Operand | None = None
     """Default: the context's."""
     kubeconfig: ServerPath | None = None
     """The file for `kubectl --kubeconfig`."""
+
+    def identity(self) -> tuple[str, ...]:
+        return Manager.identity(self) + ((self.selector,) if self.selector else ())
+
+    def problems(self) -> Iterator[Finding]:
+        if self.resources and self.selector:
+            yield "selector", "a selector and resources are both given; keep one of them"
+        elif not (self.resources or self.selector):
+            yield "", "it names no workload; give `resources` or `selector`"
 
 
 MANAGERS = (Process, Systemd, Commands, Supervisor, Pm2, Launchd, Docker, Kubernetes)

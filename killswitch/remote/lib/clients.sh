@@ -1,16 +1,21 @@
 # shellcheck shell=sh disable=SC2034,SC2154
-# What the managers that work through a client program share. One of their daemons may have
-# members: the containers of a service, the instances of an app.
+# What managers share: calling a client program, reading its answer, and noting and recalling facts.
+# One daemon may have parts, such as the containers of a service or the instances of an app.
+#
+# Reads: ks_limit, and the current daemon's m_user and grace.
+# Sets: ks_said, ks_code, ks_gist, ks_row, ks_recalled and ks_wanted, and the daemon's asked and asker.
 
 # ks_call COMMAND... runs it as the daemon's user, and sets ks_said and ks_code.
-ks_call() {
+ks_call() { ks_call_as "$m_user" "$@"; }
+
+ks_call_as() {
     ks_now
     ks_lag=$ks_clock
-    ks_said=$(ks_as "$m_user" "$@" 2>&1)
+    ks_said=$(ks_as "$@" 2>&1)
     ks_code=$?
     ks_now
     ks_lag=$((ks_clock - ks_lag))
-    case $ks_code in 124 | 137) ks_said="$1 gave no answer in ${ks_limit}s" ;; esac
+    case $ks_code in 124 | 137) ks_said="$2 gave no answer in ${ks_limit}s" ;; esac
     return "$ks_code"
 }
 
@@ -20,9 +25,10 @@ ks_gist() {
     : "${ks_gist:=its client exited $ks_code}"
 }
 
-# ks_read_lines FUNCTION calls it with the words of each line of ks_said, which is in ks_row.
+# ks_read_lines FUNCTION [TEXT] calls it with the words of each line of the text, or else of ks_said.
+# The whole line is in ks_row.
 ks_read_lines() {
-    ks_reader=$1 ks_unread=$ks_said$ks_nl
+    ks_reader=$1 ks_unread=${2-$ks_said}$ks_nl
     while [ -n "$ks_unread" ]; do
         ks_row=${ks_unread%%"$ks_nl"*} ks_unread=${ks_unread#*"$ks_nl"}
         set -f
@@ -36,16 +42,19 @@ ks_read_lines() {
 # ks_state STATE [WHY]
 ks_state() {
     ks_set state "$1"
-    ks_set why "${2-}"
+    ks_put why "${2-}"
 }
 
 # Every probe starts here. Once a request has ended with the daemon still up, the driver asks again.
 ks_begin_probe() {
-    ks_set held 0
-    ks_set roots ''
+    ks_put held 0
+    ks_put roots ''
     ks_state unknown
-    ks_is_asking || [ -z "$ks_value" ] || { ks_set asker '' && ks_set asked ''; }
+    ks_is_asking || [ -z "$ks_value" ] || { ks_put asker '' && ks_put asked ''; }
 }
+
+# Has the driver call `stop` again after the next probe.
+ks_ask_again() { ks_put asked ''; }
 
 ks_is_asking() {
     ks_get asker
@@ -53,55 +62,45 @@ ks_is_asking() {
 }
 
 # ks_ask COMMAND... is for a request to stop that returns only once the daemon has gone.
-ks_ask() {
+ks_ask() { ks_ask_as "$m_user" "$@"; }
+
+ks_ask_as() {
     (
         ks_limit=$((grace / 100 + 60))
-        ks_as "$m_user" "$@"
+        ks_as "$@"
     ) >/dev/null 2>&1 &
-    ks_set asker "$!"
+    ks_put asker "$!"
     # The grace is the daemon's, and this client will take as long to start as the last one did.
     ks_get lagged
-    [ -n "$ks_value$phase" ] || { ks_set lagged 1 && ks_set due "$((due + ks_lag))"; }
+    [ -n "$ks_value$phase" ] || { ks_put lagged 1 && ks_put due "$((due + ${ks_lag:-0}))"; }
 }
 
 # A manager shows 0 for "no process", and to kill that means our own group.
 ks_add_root() {
     case $1 in '' | 0* | 1 | *[!0-9]*) return 0 ;; esac
-    ks_set roots "${roots:+$roots }$1"
+    ks_put roots "${roots:+$roots }$1"
 }
 
-# ks_find_by_environment NAME=VALUE keeps a protected daemon from other daemons' patterns while its
-# manager gives no answer. Children inherit the variable, and one of them may be a bot.
-ks_find_by_environment() {
-    ks_in "$id" "$ks_protected" || return 0
-    ks_said=$(ks_list_carriers "$1" 2>/dev/null | awk '
-        { parent[$1] = $2 }
-        END { for (pid in parent) if (!(parent[pid] in parent)) print pid }
-    ')
-    for ks_pid in $ks_said; do ks_add_root "$ks_pid"; done
-}
-
-# Prints the pid and the parent of each process that has this in its environment.
-ks_list_carriers() {
-    if [ ! -d "$ks_proc/$$" ]; then
-        ps axeww -o pid= -o ppid= -o command= | KS_SOUGHT=$1 awk 'index($0 " ", " " ENVIRON["KS_SOUGHT"] " ") { print $1, $2 }'
-        return
+# ks_allow_cleanup PID COMMAND HUNDREDTHS keeps a clean-up command from the KILL for that long, or for the
+# rest of the grace. With no arguments, none is at work.
+ks_allow_cleanup() {
+    ks_put cleanup ''
+    [ $# = 3 ] || return 0
+    ks_now
+    ks_get cleanup_stage
+    [ "$ks_value" = "$2" ] || { ks_put cleanup_stage "$2" && ks_put cleanup_until "$((ks_clock + $3))"; }
+    ks_get cleanup_until
+    if [ "$ks_clock" -lt "$ks_value" ] || { [ "$phase" != killed ] && [ "$ks_clock" -lt "$due" ]; }; then
+        ks_put cleanup "$1"
+    else
+        ks_remark_once "its $2 was cut short; \`cleanup\` gives it more time"
     fi
-    grep -lsxzF -- "$1" "$ks_proc"/[0-9]*/environ | while read -r ks_file; do
-        read -r ks_stored <"${ks_file%/*}/stat" || continue
-        ks_parent=${ks_stored##*) ? }
-        echo "${ks_stored%% *} ${ks_parent%% *}"
-    done
 }
 
 # The manager will not start it again, but would not refuse to, so the driver waits out the settle.
 ks_hold_loosely() {
-    ks_set loose 1
-    ! ks_is_held || ks_set held 1
-}
-
-ks_remark_once() {
-    case $remark in *"$1"*) ;; *) ks_remark "$1" ;; esac
+    ks_put loose 1
+    ! ks_is_held || ks_put held 1
 }
 
 # ks_fact_once NAME MEMBER VALUE... Note only what a halt would not leave behind, such as a count
@@ -109,7 +108,7 @@ ks_remark_once() {
 ks_fact_once() {
     ks_get noted
     ! ks_in "$1=$2" "$ks_value" || return 0
-    ks_set noted "$ks_value $1=$2"
+    ks_put noted "$ks_value $1=$2"
     ks_fact "$@"
 }
 
@@ -146,22 +145,38 @@ ks_find_wanted() {
 # ks_sum_up MEMBERS UP ALIVE sets the state. It is up only with all that a resume has to start.
 ks_sum_up() {
     [ -n "$3" ] || { ks_state down && return; }
-    ks_set state up
+    ks_put state up
     ks_find_wanted "$1"
     for ks_member in $ks_wanted; do
-        ks_in "$ks_member" "$2" || ks_set state flux
+        ks_in "$ks_member" "$2" || ks_put state flux
     done
 }
 
-# ks_refuse_if_protected FUNCTION calls it on each protected daemon of this manager, to ask whether
-# that one has a member of ours.
+# ks_refuse_if_protected TEST calls it on each protected daemon of this manager, to ask whether that
+# one has a part of ours.
 ks_refuse_if_protected() {
-    ks_current=$id ks_kind=$manager ks_guard=''
-    for ks_other in $ks_protected; do
-        ks_load "$ks_other"
-        if [ "$manager" = "$ks_kind" ] && "$1"; then ks_guard=$name; fi
-    done
-    ks_load "$ks_current"
-    [ -z "$ks_guard" ] || ks_set refused "protected $ks_guard is a part of it; declare the other parts one by one"
-    [ -z "$ks_guard" ]
+    ks_kind=$manager ks_overlaps=$1
+    ks_find_protected ks_is_overlapping || return 0
+    ks_put refused "protected $ks_guard is a part of it; declare the other parts one by one"
+    return 1
 }
+
+ks_is_overlapping() { [ "$manager" = "$ks_kind" ] && "$ks_overlaps"; }
+
+ks_is_protected() { ks_in "$id" "$ks_protected"; }
+
+# ks_is_declared NAME: whether the inventory names it by itself, so that a set has to leave it out.
+ks_is_declared() {
+    ks_in "$1" "$declared" || return 1
+    ks_get left_out
+    ks_in "$1" "$ks_value" || ks_put left_out "$ks_value $1"
+}
+
+# Whether an earlier halt has held members of this set, which its manager may have forgotten since.
+ks_had_members() { ks_findings member && [ -n "$ks_value" ]; }
+
+# Whether it started, or is named by, a tmux or screen server that also runs other sessions.
+ks_shares_server() { ks_get server && [ -n "$ks_value" ]; }
+
+# Whether this job is a halt or a resume, and not a survey or a drill.
+ks_is_acting() { [ -n "${ks_halt-}${ks_releasing-}" ]; }

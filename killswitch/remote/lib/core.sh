@@ -4,6 +4,8 @@
 # All shell files here only define things, run under dash, bash and busybox, and return values in
 # variables, because each $(...) is a fork and forks are the cost of a halt. They use no
 # here-documents: bash writes those to a disk that may be full.
+#
+# Reads nothing. Sets: ks_nonce, ks_clock, ks_uid, and the constants below.
 
 # `trap ''` would be inherited by every daemon that a resume starts.
 trap : HUP PIPE

@@ -2,6 +2,8 @@
 # Env files. Root reads a file whatever its mode, so a lock moves the file away and leaves an
 # empty one of mode 000. Folders may belong to a daemon's user, so each move is made from
 # inside the folder, and nothing here follows a link or changes an existing file's mode.
+#
+# Reads: the current target's m_path and facts. Sets: its fault, held and was.
 
 ks_beside=.killswitch-locked
 
@@ -96,7 +98,7 @@ ks_check_folder() {
     ks_trouble "cannot look into $1; set sudo: true"
 }
 
-ks_trouble() { ks_set fault "${fault:+$fault; }$1"; }
+ks_trouble() { ks_put fault "${fault:+$fault; }$1"; }
 
 ks_lock() {
     ks_load "$1"
@@ -107,7 +109,7 @@ ks_lock() {
         ks_verdict failed "$fault"
         return
     fi
-    ks_set held 1
+    ks_put held 1
     if [ -n "$was" ]; then ks_verdict 'done'; else ks_verdict already; fi
 }
 
@@ -244,7 +246,7 @@ ks_move_back() {
         mv -n -- "$1" "./$ks_base"
     fi 2>/dev/null
     if [ ! -e "$1" ] && [ -f "./$ks_base" ]; then
-        ks_set was up
+        ks_put was up
         return
     fi
     # A copy cut short by a full disk would pass for someone else's file next time.

@@ -4,6 +4,8 @@
 #
 #   OWNER.BOOT.watcher.PID-START         the watcher, which ends when this file goes
 #   OWNER.BOOT.holder.CONTROLLER.UNTIL   a controller, and when its hold lapses by ks_clock
+#
+# Reads: ks_dir, ks_owner, ks_controller, ks_lease and ks_tick. Sets: ks_lapsed_at and ks_lapsed_stamp.
 
 ks_open_lease() {
     ks_boot

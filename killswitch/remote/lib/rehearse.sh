@@ -3,10 +3,12 @@
 #
 # After a daemon's probe and note, its manager's optional `rehearse` verb says what else stands
 # in the way, with ks_flaw (a halt would fail) and ks_caution. Each takes "cause; remedy".
+#
+# Reads: each daemon's state, and the state folder's permissions. Sets: ks_obstacle.
 
-ks_flaw() { ks_emit flaw "$id" "$1"; }
+ks_flaw() { ks_emit flaw "${set_id:-$id}" "${set_id:+$member: }$1"; }
 
-ks_caution() { ks_emit caution "$id" "$1"; }
+ks_caution() { ks_emit caution "${set_id:-$id}" "${set_id:+$member: }$1"; }
 
 # ks_find_obstacle PATH [USER] sets ks_obstacle to why no file can be made under PATH, or to nothing.
 ks_find_obstacle() {
@@ -43,7 +45,7 @@ ks_is_full() {
 }
 
 ks_rehearse_folder() {
-    id=folder
+    id=folder set_id=''
     ks_is_root
     ks_emit login "$(id -un 2>/dev/null || echo "uid $ks_uid")"
     for ks_folder in halts undo released history; do
@@ -61,8 +63,14 @@ ks_check_open_to_all() {
 }
 
 ks_rehearse_lane() {
-    ks_each ks_recall_processes
+    ks_open_members
+    ks_each ks_recall_earlier
     ks_observe
+    # The second scan looks for what a halt would doubt once the daemon is gone.
+    ks_each ks_describe
+    ks_thorough=1
+    ks_scan
+    ks_each ks_follow_containers
     ks_each ks_rehearse_daemon
 }
 
@@ -77,6 +85,10 @@ ks_rehearse_daemon() {
     fi
     ks_seen=stopped
     ! ks_is_running || ks_seen=running
+    [ -z "$set_id" ] || { ks_report_member "$ks_seen" '' && return; }
+    ! ks_worst_member running || ks_seen=running
+    ks_report_parts running stopped
+    ks_remark_left_out
     ks_emit checked "$id" "$ks_seen" "$remark"
 }
 
@@ -87,11 +99,10 @@ ks_list_matches() {
         ks_pid=${ks_tree%%/*}
         if [ "$ks_table" = proc ]; then
             ks_who=$(awk '/^Uid:/ { print $2 }' "$ks_proc/$ks_pid/status")
-            ks_command=$(tr '\0' ' ' <"$ks_proc/$ks_pid/cmdline" | cut -c 1-2000)
         else
             ks_who=$(ps -o uid= -p "$ks_pid" | tr -d ' ')
-            ks_command=$(ps -ww -o args= -p "$ks_pid" | cut -c 1-2000)
         fi 2>/dev/null
+        ks_command_of "$ks_pid" && ks_command=$(printf '%.2000s' "$ks_value")
         [ -z "$ks_who" ] || ! ks_account "$ks_who" || ks_who=${ks_login:-$ks_who}
         ks_emit match "$id" "$ks_pid" "$ks_who" "${ks_tree#*/}" "$ks_command"
     done
@@ -99,9 +110,13 @@ ks_list_matches() {
 
 # Fails unless the current daemon is on this server, and can be seen.
 ks_rehearse_presence() {
+    ks_find_hidden_work
     ks_doubt
-    if [ -n "$ks_blind" ]; then
-        ks_flaw "$ks_blind"
+    ks_get engine_trouble
+    if [ -n "$ks_blind$ks_value" ]; then
+        ks_flaw "${ks_blind:-$ks_value}"
+    elif [ "$state:${set_id:+member}" = missing:member ]; then
+        return 1
     elif [ "$state" = missing ]; then
         ks_flaw "${why:-not found on this server}; correct its name or its servers"
     elif [ "$state" = unknown ]; then
@@ -121,9 +136,9 @@ ks_rehearse_presence() {
 }
 
 ks_rehearse_protection() {
-    if ! ks_is_running; then
+    if ! ks_is_running && ! ks_worst_member running; then
         ks_caution 'it is protected, but not running; start it'
-    elif [ -z "$pids" ] && ks_has_patterns; then
+    elif [ -z "$pids" ] && [ -z "$m_set" ] && ks_has_patterns; then
         ks_caution 'none of its processes is known, so a pattern could reach those that run here; protect them with a match'
     fi
 }
@@ -160,12 +175,8 @@ ks_descends() {
     eval "set -- \"\${trees_$1-}\" \"\${pids_$2-}\""
     [ -n "$2" ] || return 1
     for ks_tree in $1; do
-        if { read -r ks_parent <"$ks_proc/${ks_tree%%/*}/stat"; } 2>/dev/null; then
-            ks_parent=${ks_parent##*) ? } && ks_parent=${ks_parent%% *}
-        else
-            ks_parent=$(ps -o ppid= -p "${ks_tree%%/*}" 2>/dev/null | tr -d ' ')
-        fi
-        [ -z "$ks_parent" ] || ! ks_in "$ks_parent" "$2" || return 0
+        ks_parent_of "${ks_tree%%/*}"
+        [ -z "$ks_value" ] || ! ks_in "$ks_value" "$2" || return 0
     done
     return 1
 }
@@ -186,11 +197,13 @@ ks_rehearse_signals() {
 }
 
 ks_rehearse_hold() {
-    ks_has "${manager}_hold" ||
+    ks_can hold || [ -n "$set_id" ] ||
         ks_caution 'can restart: nothing holds it down; run it under systemd, or start it through killswitch-gate'
 }
 
 ks_rehearse_gate() {
+    ks_get members
+    [ -n "$pids" ] || [ -z "$ks_value" ] || return 0
     if [ -z "$pids" ]; then
         ks_caution 'no process of it is here to show that its gate works; drill again while it runs'
     elif ks_gate_reads_here; then

@@ -1,5 +1,7 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # The `rehearse` verb of the commonest managers, kept out of the script that every halt sends.
+#
+# Reads: the managers' fields. Sets nothing that another file reads.
 
 # ks_vet_command TEXT sets ks_obstacle if the text cannot run. Only a plain first word is looked up.
 ks_vet_command() {
@@ -42,28 +44,61 @@ systemd_rehearse() {
         return
     fi
     systemd_folders
+    ! systemd_is_set || return 0
+    systemd_rehearse_siblings
     ks_find_obstacle "$systemd_lasting/$m_unit.d" "$m_user"
     [ -z "$ks_obstacle" ] || ks_flaw "cannot hold it: $ks_obstacle"
-    systemd_call "$m_unit" show -p LoadState,RefuseManualStop,RefuseManualStart,Transient,DropInPaths ||
+    systemd_call "$m_unit" show -p LoadState,RefuseManualStart,Transient,DropInPaths ||
         { ks_flaw "cannot read its settings: $systemd_said; drill again" && return; }
     systemd_block=$ks_nl$systemd_said
-    systemd_rehearse_setting RefuseManualStop=yes 'systemd refuses to stop it, so it gets no TERM; remove RefuseManualStop'
     systemd_rehearse_setting RefuseManualStart=yes 'no way to resume it; remove RefuseManualStart'
     systemd_rehearse_setting Transient=yes 'no way to resume it: it is gone once it stops; give it a unit file'
     systemd_rehearse_setting LoadState=masked 'no way to resume it: it is masked; unmask it'
     systemd_rehearse_drop_ins
 }
 
+systemd_rehearse_siblings() {
+    case $set_id:$m_unit in :*@*) ;; *) return 0 ;; esac
+    systemd_call "${m_unit%%@*}@*.service" list-units --plain --no-legend --full --state=active ||
+        { ks_flaw "cannot list the other instances: $systemd_said; drill again" && return; }
+    systemd_found=
+    ks_read_lines systemd_read_match "$systemd_said"
+    for systemd_unit in $systemd_found; do ks_rehearse_sibling "$systemd_unit" "${m_unit%%@*}@*"; done
+}
+
+supervisor_rehearse() {
+    case $set_id:$m_set:$m_program in ::*:*) ks_read_lines supervisor_rehearse_sibling "$supervisor_listing" ;; esac
+}
+
+supervisor_rehearse_sibling() {
+    [ "${1%%:*} ${2-}" != "${m_program%%:*} RUNNING" ] || ks_rehearse_sibling "$1" "${m_program%%:*}:*"
+}
+
+# ks_rehearse_sibling NAME SET. A set of another level is not expanded here, so its pattern is tried.
+ks_rehearse_sibling() {
+    set -f
+    for ks_word in $declared $declared_sets; do
+        # shellcheck disable=SC2254
+        case $1 in "$ks_word" | $ks_word) set +f && return ;; esac
+    done
+    set +f
+    for ks_other in $ks_daemons; do
+        eval "ks_word=\${member_$ks_other-}"
+        [ "$ks_word" != "$1" ] || return 0
+    done
+    ks_caution "its sibling $1 runs, and no halt would stop it; declare that, or the set $2"
+}
+
 systemd_rehearse_setting() {
     systemd_field "${1%=*}"
-    [ "$ks_value" != "${1#*=}" ] || ks_caution "$2"
+    [ "$systemd_value" != "${1#*=}" ] || ks_caution "$2"
 }
 
 # Drop-ins apply in the order of their names, and an empty condition clears those before it.
 systemd_rehearse_drop_ins() {
     systemd_list_field DropInPaths
     set -f
-    for systemd_path in $ks_value; do
+    for systemd_path in $systemd_value; do
         printf '%s\n' "${systemd_path##*/}" "$systemd_drop_in" | LC_ALL=C sort -c 2>/dev/null && continue
         ! grep -Eq '^[[:space:]]*Condition[A-Za-z]*[[:space:]]*=[[:space:]]*$' "$systemd_path" ||
             ks_caution "can restart: $systemd_path would cancel the hold; rename it to sort before $systemd_drop_in"

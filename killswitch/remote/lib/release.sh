@@ -1,6 +1,9 @@
 # shellcheck shell=sh disable=SC2034,SC2154
-# The sequence of a resume. The controller has read the notes, and sends for each target
-# `wanted` (a note saw it running), `notes` (their file names) and ks_facts_N.
+# The sequence of a resume.
+#
+# Reads: ks_releasing and ks_release, and what the controller made of each target's notes: `wanted`
+# (one saw it running), `forget` (--leave-down), `notes` (their file names) and ks_facts_N.
+# Sets: each daemon's was, phase and due.
 
 # ks_each_fact NAME FUNCTION calls it with the values of each such fact, oldest first.
 ks_each_fact() {
@@ -71,7 +74,7 @@ ks_undone() {
 # Its notes stay, so that whoever releases the last hold knows that it was running.
 ks_skip_if_held() {
     ks_is_held || return 0
-    ks_set held 1
+    ks_put held 1
     ks_verdict already 'another halt still holds it'
 }
 
@@ -82,6 +85,7 @@ ks_release_lane() {
     ks_overtaken=
     # shellcheck disable=SC2086
     ks_verb release $ks_open
+    ks_each ks_recall_findings
     ks_observe
     ks_now
     ks_each ks_start
@@ -120,9 +124,9 @@ ks_start() {
 }
 
 ks_start_nothing() {
-    if [ "$state" = unknown ] && ks_has "${manager}_hold"; then
+    if [ "$state" = unknown ] && ks_can hold; then
         ks_verdict unknown "cannot tell whether its hold is gone: $why"
-    elif ks_is_running; then
+    elif ks_is_running || [ -n "$m_set" ]; then
         ks_undone already
     else
         ks_undone already 'not started: the halt did not find it running'
@@ -131,9 +135,15 @@ ks_start_nothing() {
 
 # One that is up already is watched too: it may be about to exit.
 ks_start_wanted() {
-    ks_set due "$((ks_clock + ks_start_limit))"
+    ks_put due "$((ks_clock + ks_start_limit))"
     if ks_is_up; then
-        ks_set was up
+        ks_put was up
+        return
+    fi
+    ks_doubt=
+    ks_doubt_hidden
+    if [ -n "$ks_doubt" ]; then
+        ks_verdict failed 'the halt never found what it runs, so this could start a second copy; start it by hand, then resume again'
         return
     fi
     ks_verb start
@@ -150,8 +160,8 @@ ks_await_start() {
             ks_verdict failed "did not start${why:+: $why}"
         fi
     elif [ "$phase" != settling ]; then
-        ks_set phase settling
-        ks_set due "$((ks_clock + ks_settle))"
+        ks_put phase settling
+        ks_put due "$((ks_clock + ks_settle))"
     elif [ "$ks_clock" -lt "$due" ]; then
         return
     elif [ -n "$was" ]; then
@@ -163,8 +173,8 @@ ks_await_start() {
 
 ks_overtake() {
     ks_overtaken="$ks_overtaken $id"
-    ks_set phase ''
-    ks_set fault ''
+    ks_put phase ''
+    ks_put fault ''
     ks_close
 }
 

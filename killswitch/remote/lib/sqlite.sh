@@ -1,5 +1,7 @@
 # shellcheck shell=sh
 # Runs a SQL script against a SQLite file, with the sqlite3 program or else with python3.
+#
+# Reads only its arguments. Sets nothing that another file reads.
 
 # ks_sqlite PATH URI SQL: emits `sqlite STATUS OUTPUT`. The first error ends the script, which rolls back.
 # The SQL goes through a pipe, because anyone can read a command line. The URI's mode=rw creates no file.

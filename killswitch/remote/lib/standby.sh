@@ -4,6 +4,8 @@
 # Starting awk costs more than all else before the signal. So two wait with their program read,
 # on descriptors 3 and 4 and on 5 and 6: one for the look before the signal, one for the look
 # after it. They know nothing in advance, and read the process table when the halt asks.
+#
+# Reads: ks_rules. Sets: ks_standby and ks_found.
 
 # Runs in the session's own shell. Without /proc or a temp folder, halts start awk themselves.
 ks_prime() {
@@ -21,7 +23,7 @@ ks_prime() {
 ks_start_scanner() {
     eval "command exec 7<>\"\$ks_pipes/$1\" $1>\"\$ks_pipes/$1\" 8<\"\$ks_pipes/$1\" \
         7<>\"\$ks_pipes/$2\" $2<\"\$ks_pipes/$2\" 9>\"\$ks_pipes/$2\" 7>&-" || return 1
-    (LC_ALL=C "$ks_awk" "$ks_scan_awk" "$$" "$ks_proc" - <&8 >&9 3>&- 4<&- 5>&- 6<&- 8<&- 9>&- &)
+    (LC_ALL=C "$ks_awk" "$ks_scan_awk$ks_signs_awk" "$$" "$ks_proc" - <&8 >&9 3>&- 4<&- 5>&- 6<&- 8<&- 9>&- &)
     exec 8<&- 9>&-
 }
 
@@ -39,11 +41,6 @@ ks_ask_standby() {
         ks_read_answer <&6
         ks_dismiss
     fi 2>/dev/null
-}
-
-ks_send_request() {
-    set -- "$ks_proc"/[0-9]*
-    printf '%s\n%s' "$*" "$ks_rules"
 }
 
 ks_read_answer() {

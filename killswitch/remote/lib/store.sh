@@ -2,14 +2,17 @@
 # The state folder. A full disk still takes empty files, so names carry the meaning:
 #
 #   halts/LEVEL-ID.json        the record that gates read
-#   undo/record.ID.OWNER       whose inventory that record is
+#   undo/record.ID.OWNER       whose inventory that record is, and how the controller's own steps ended
 #   undo/KEY.ID.OWNER          a hold on the target KEY, and how to undo it
 #   undo/KEY.ID.OWNER.up       the halt found it running
-#   undo/KEY.ID.OWNER.fact.*   a line that the note had no room for
+#   undo/KEY.ID.OWNER.fact.*   a line that the note had no room for, or a finding
 #   undo/KEY.procs             its processes, so that a later run knows the orphans
 #   undo/halting-*, resuming-* who is at work (lib/turns.sh)
 #   released/ID.json           this id is never applied again
-#   history/                   released records, and ID.log with what happened
+#   history/                   released records, ID.log with what happened, and KEY.seen (lib/signs.sh)
+#
+# Reads: ks_dir, ks_halt and ks_owner, and the current target's key and spec.
+# Sets: ks_unsaved, and the target's unsaved, was and known.
 #
 # `: >file` would exit the shell when it fails, so every write redirects printf.
 
@@ -39,6 +42,19 @@ ks_append() {
     ks_create "$1" "$2$ks_nl"
     umask "${ks_umask:-022}"
     return "$ks_status"
+}
+
+# ks_replace PATH TEXT, in a file that only we can read.
+ks_replace() {
+    if ks_is_ours "$1"; then { printf '%s\n' "${2%"$ks_nl"}" >"$1"; } 2>/dev/null; else ks_append "$1" "${2%"$ks_nl"}"; fi
+}
+
+# ks_add_line PATH LINE. A halt may be applied again for days, so no line is stored twice.
+ks_add_line() {
+    if ks_is_ours "$1"; then
+        while IFS= read -r ks_stored; do [ "$ks_stored" != "$2" ] || return 0; done <"$1"
+    fi
+    ks_append "$1" "$2"
 }
 
 ks_make_folders() {
@@ -77,19 +93,19 @@ ks_note_path() { ks_note=$ks_dir/undo/$key.$ks_halt.$ks_owner; }
 ks_claim() {
     ks_note_path
     ks_is_ours "$ks_note" && [ -s "$ks_note" ] && return
-    ks_append "$ks_note" "$spec" || { ks_unsaved=1 && ks_set unsaved 1 && ks_emit unsaved "$id"; }
+    ks_append "$ks_note" "$spec" || { ks_unsaved=1 && ks_put unsaved 1 && ks_emit unsaved "$id"; }
 }
 
 # What a note will not take goes to the controller, and for other controllers into a file's name.
 ks_keep() {
     ks_get unsaved
     ks_encode "$@"
-    [ -z "$ks_value" ] && ks_append "$ks_note" "$ks_line." && return
+    [ -z "$ks_value" ] && ks_add_line "$ks_note" "$ks_line." && return
     while case $ks_line in */*) ;; *) false ;; esac do
         ks_line=${ks_line%%/*}%2F${ks_line#*/}
     done
     ks_create "$ks_note.fact.$ks_line." ''
-    ks_set unsaved 1
+    ks_put unsaved 1
     ks_emit unsaved "$id" "$@"
 }
 
@@ -100,11 +116,46 @@ ks_fact() {
     ks_keep "$@"
 }
 
-ks_mark_running() {
-    ks_set was up
+# ks_keep_finding KIND WORD remembers what a later halt or survey could no longer find out. It is an empty
+# file, so a full disk takes it, and it goes with the note.
+ks_keep_finding() {
+    ks_get "found_$1"
+    ! ks_in "$2" "$ks_value" || return 0
+    ks_put "found_$1" "$ks_value $2"
     [ -n "${ks_halt-}" ] || return 0
     ks_note_path
-    ks_is_ours "$ks_note.up" || ks_create "$ks_note.up" '' || ks_set unsaved 1
+    ks_create "$ks_note.fact.$1$ks_tab$2$ks_tab." ''
+}
+
+# ks_findings KIND sets ks_value to the current target's.
+ks_findings() { ks_get "found_$1"; }
+
+# What earlier halts have left about the current daemon.
+ks_recall_earlier() {
+    ks_recall_findings
+    ks_recall_processes
+}
+
+ks_recall_findings() {
+    for ks_file in "$ks_dir/undo/$key".*.fact.*; do
+        ks_is_ours "$ks_file" || continue
+        ks_text=${ks_file##*/} && ks_text=${ks_text#*.fact.} && ks_text=${ks_text%"$ks_tab."}
+        case ${ks_text#*"$ks_tab"} in *[!A-Za-z0-9:_.@\\=+,-]*) continue ;; esac
+        case ${ks_text%%"$ks_tab"*} in member | container | hidden)
+            ks_field=found_${ks_text%%"$ks_tab"*}
+            ks_get "$ks_field"
+            ks_in "${ks_text#*"$ks_tab"}" "$ks_value" || ks_put "$ks_field" "$ks_value ${ks_text#*"$ks_tab"}"
+            ;;
+        esac
+    done
+    ks_recall_description
+}
+
+ks_mark_running() {
+    ks_put was up
+    [ -n "${ks_halt-}" ] || return 0
+    ks_note_path
+    ks_is_ours "$ks_note.up" || ks_create "$ks_note.up" '' || ks_put unsaved 1
     ks_get unsaved
     [ -z "$ks_value" ] || ks_emit unsaved "$id" up
 }
@@ -116,9 +167,9 @@ ks_was_seen_running() {
     return 1
 }
 
-# Whether a halt that is not released, of any inventory, holds the current target.
+# Whether a halt that is not released, of any inventory, holds the current target or its set.
 ks_is_held() {
-    for ks_file in "$ks_dir/undo/$key".*.*; do
+    for ks_file in "$ks_dir/undo/$key".*.* "$ks_dir/undo/${m_parent:-$key}".*.*; do
         [ -e "$ks_file" ] || continue
         ks_holder=${ks_file##*/} && ks_holder=${ks_holder#*.} && ks_holder=${ks_holder%%.*}
         ks_in "$ks_holder" "${ks_releasing-}" || ks_is_released "$ks_holder" || return 0
@@ -134,23 +185,35 @@ ks_boot() {
 ks_remember_processes() {
     ks_get remembered
     [ -n "$known" ] && [ "$known" != "$ks_value" ] || return 0
-    ks_set remembered "$known"
+    ks_put remembered "$known"
     ks_boot
-    ks_append "$ks_dir/undo/$key.procs" "$ks_boot $known ."
+    # Each line lists all that lived then. A few are kept, as two halts may be at work.
+    ks_get lines && ks_put lines "$((${ks_value:-0} + 1))"
+    if [ "$lines" -le 4 ]; then
+        ks_append "$ks_dir/undo/$key.procs" "$ks_boot $known ."
+    else
+        ks_put lines 1
+        ks_replace "$ks_dir/undo/$key.procs" "$ks_boot $known ."
+    fi
 }
 
 # A session's number may have been reused since, so only single processes are taken over.
 ks_recall_processes() {
     ks_is_ours "$ks_dir/undo/$key.procs" || return 0
     ks_boot
+    set --
+    ks_count=0
     while read -r ks_stored_boot ks_stored; do
-        [ "$ks_stored_boot" = "$ks_boot" ] || continue
-        case $ks_stored in *[!0-9A-Za-z:.\ ]*) continue ;; esac
-        for ks_process in $ks_stored; do
-            case $ks_process in *:*) ks_in "$ks_process" "$known" || known="$known $ks_process" ;; esac
-        done
+        ks_count=$((ks_count + 1))
+        case $ks_stored_boot:$ks_stored in "$ks_boot":*[!0-9A-Za-z:.\ ]*) ;; "$ks_boot":*) set -- "$@" "$ks_stored" ;; esac
+        [ $# -le 4 ] || shift
     done <"$ks_dir/undo/$key.procs"
-    ks_set known "$known"
+    ks_put lines "$ks_count"
+    # shellcheck disable=SC2048
+    for ks_process in $*; do
+        case $ks_process in *:*) known="$known $ks_process" ;; esac
+    done
+    ks_put known "$known"
 }
 
 # ks_log STATUS DETAIL keeps the current target's verdict for the post-mortem.
@@ -164,4 +227,11 @@ ks_log() {
         # Of the halts that one resume releases, only some held this target.
         case ${ks_releasing:+$notes} in '' | *".$ks_id."*) ks_append "$ks_dir/history/$ks_id.log" "$1" ;; esac
     done
+}
+
+# A daemon that keeps coming back adds a line each time. The first and the latest tell the story.
+ks_trim_log() {
+    set -- "$ks_dir/history/$ks_halt.log"
+    ks_is_ours "$1" && [ "$(wc -l <"$1")" -gt 4000 ] || return 0
+    ks_text=$(head -n 1000 "$1" && tail -n 1000 "$1") && ks_replace "$1" "$ks_text"
 }

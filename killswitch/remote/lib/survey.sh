@@ -1,5 +1,7 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # Reports the state folder and the daemons as they are. It changes nothing.
+#
+# Reads: the state folder, and each daemon's state. Sets nothing that another file reads.
 
 # ks_send_file EVENT PATH emits the name, then the lines. The controller checks both.
 ks_send_file() {
@@ -59,25 +61,46 @@ ks_survey_notes() {
 }
 
 ks_survey_lane() {
-    ks_each ks_recall_processes
+    ks_open_members
+    ks_each ks_recall_earlier
     ks_observe
+    ks_each ks_follow_containers
     ks_each ks_report_state
 }
 
 ks_report_state() {
-    ks_gate=0
-    ks_doubt
+    ks_gate=0 ks_doubt=''
     if ks_is_running; then
         ks_seen=running
         if [ -n "$spare" ] && ks_gate_reads_here; then ks_gate=1; fi
-    elif ks_is_gone && [ -z "$ks_doubt" ]; then
-        ks_seen=stopped
+    elif ks_is_gone; then
+        ks_find_hidden_work
+        ks_doubt
+        ks_seen=${ks_doubt:+unknown} why=${ks_doubt:-$why}
+        : "${ks_seen:=stopped}"
     else
         ks_seen=unknown
-        [ "$state" != missing ] || : "${why:=not found on this server}"
-        why=${why:-${ks_blind:-$ks_doubt}}
+        ks_explain_unknown
+        [ "$state:${set_id:+member}" != missing:member ] || ks_seen=stopped why=''
     fi
+    if [ -n "$set_id" ]; then
+        [ "$ks_seen:$ks_gate" = running:1 ] || [ "$ks_seen" = stopped ] || eval "ungated_member_$set_id=1"
+        ks_report_member "$ks_seen" "$why"
+        return
+    fi
+    [ "$state" = unknown ] || ks_report_parts running stopped
+    ks_add_up_members
     ks_emit state "$id" "$ks_seen" "$held" "$ks_gate" "$why" "$pids"
+}
+
+ks_add_up_members() {
+    ks_get unheld_member
+    [ -z "$ks_value" ] || held=0
+    ks_worst_member running unknown || return 0
+    [ "$ks_seen" = running ] || why=$ks_value ks_seen=$ks_worst
+    [ -z "$spare" ] || [ -n "$pids" ] || ks_gate=1
+    ks_get ungated_member
+    [ -z "$ks_value" ] || ks_gate=0
 }
 
 # ks_survey_history [ID]

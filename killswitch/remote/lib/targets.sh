@@ -1,23 +1,16 @@
 # shellcheck shell=sh disable=SC2034,SC2154
-# The daemons and env files of one job, and what is known about each.
+# The daemons and env files of one job, what is known about each, and the calls into their managers.
 #
-# The controller numbers them and defines ks_target_N, which sets name, key, manager, grace and
-# the manager's fields as m_*. ks_load N makes one of them current.
+# Reads: ks_target_N, which the controller defines for each. It sets name, key, manager, verbs, role and
+# grace, and the manager's fields as m_*.
+# Sets: with ks_load N, those and the daemon's state; and ks_open, the daemons that have no verdict yet.
 #
-# A manager is a file of functions named MANAGER_VERB. Those marked IDS get all the daemons of
-# a lane, with the first one current; the others act on the current daemon.
-#   probe IDS    ks_set state up|flux|down|missing|unknown, and why, held, roots and cgroup
-#   note         ks_fact what undoing needs; ks_set refused WHY to leave the daemon alone
-#   stop IDS     ask it to stop, without waiting
-#   hold IDS     keep it from starting; ks_set fault WHY if that should have worked and did not
-#   kill         after the grace; the driver has already killed the processes it could see
-#   release IDS  undo the hold; ks_set fault WHY if that fails
-#   start        start it, without waiting; ks_set fault WHY if it cannot
-#   needs PIDS   for a protected daemon: succeed, with a remedy in ks_value, if it would stop with these
-# Only probe is required. A daemon is down when its manager says so and no process of it is left.
+# A manager is a file of functions named MANAGER_VERB; managers/template.sh explains each. A daemon is
+# down when its manager says so and no process or container of it is left.
 
 ks_load() {
-    id=$1 m_match='' m_user='' m_pidfile=''
+    ks_me=$1 id=$1 m_match='' m_user='' m_pidfile='' m_leftovers='' m_no_process='' m_set='' m_parent=''
+    set_id='' member_spec='' declared=''
     "ks_target_$1"
     "ks_state_$1"
 }
@@ -31,27 +24,72 @@ ks_declare() {
     done
 }
 
-ks_set() { eval "$1=\$2 $1_$id=\$2"; }
+# ks_put FIELD VALUE stores it for the daemon that was last loaded, whatever has become of `id`.
+ks_put() { eval "$1=\$2 $1_$ks_me=\$2"; }
 
 # ks_get FIELD sets ks_value, for the fields that ks_load leaves out.
-ks_get() { eval "ks_value=\${$1_$id-}"; }
+ks_get() { eval "ks_value=\${$1_$ks_me-}"; }
+
+# ks_set FIELD VALUE is a manager's ks_put. A misspelt field would hide a process, so it fails the step.
+ks_set() {
+    case $1:$2 in
+        state:up | state:flux | state:down | state:missing | state:unknown | held:[01]) ;;
+        why:* | roots:* | cgroup:* | fault:* | refused:* | doubt:* | members:* | parts:* | mark:*) ;;
+        command:* | account:* | folder:* | detached:* | cleans:* | "$manager"_*) ;;
+        *) ks_break "sets $1 to '$2', which no manager may" && return ;;
+    esac
+    ks_put "$1" "$2"
+}
+
+ks_break() {
+    ks_put broken "the $manager manager $1; this is a bug in killswitch"
+    ks_put fault "$broken"
+}
 
 # ks_name_of ID sets ks_value, and leaves the current daemon current.
 ks_name_of() {
-    ks_current=$id
+    set -- "$1" "$ks_me"
     ks_load "$1"
     ks_value=$name
-    ks_load "$ks_current"
+    ks_load "$2"
 }
 
-ks_remark() { ks_set remark "${remark:+$remark; }$1"; }
+ks_remark() { ks_put remark "${remark:+$remark; }$1"; }
 
-# ks_verb VERB [IDS]
+ks_remark_once() {
+    case $remark in *"$1"*) ;; *) ks_remark "$1" ;; esac
+}
+
+# ks_can VERB: whether the manager's class declares it.
+ks_can() { ks_in "$1" "$verbs"; }
+
+# ks_verb VERB [IDS] calls it for these daemons, with the first one current, or else for the current one.
 ks_verb() {
     [ $# = 1 ] || ks_load "$2"
-    ks_function=${manager}_$1
-    shift
-    if ks_has "$ks_function"; then "$ks_function" "$@"; fi
+    ks_verb_on "$@"
+}
+
+# ks_verb_on VERB ARGUMENT... The reload discards whatever the manager did to the daemon's variables.
+ks_verb_on() {
+    set -- "$ks_me" "$@"
+    ks_dispatch "$@"
+    set -- "$1" "$?"
+    ks_load "$1"
+    return "$2"
+}
+
+ks_dispatch() {
+    ks_function=${manager}_$2
+    if ! ks_in "$2" 'probe note stop hold kill finish release start needs claims rehearse'; then
+        ks_break "was asked to $2, which is no verb"
+    elif ! ks_can "$2"; then
+        return 0
+    elif ks_has "$ks_function"; then
+        shift 2
+        "$ks_function" "$@"
+    else
+        for ks_other in $1 $ks_open; do ks_load "$ks_other" && ks_break "has no function $ks_function"; done
+    fi
 }
 
 # ks_each FUNCTION calls it for every daemon of this lane that has no verdict yet.
@@ -70,25 +108,49 @@ ks_close() {
     ks_open=${ks_left# }
 }
 
-# ks_verdict STATUS [DETAIL]
+# ks_verdict STATUS [DETAIL] [SEEN]. SEEN is `seen` or `never`, for a pattern that matched nothing.
 ks_verdict() {
-    ks_running=0
-    ! ks_is_running || ks_running=1
-    ks_emit step "$id" "$1" "$held" "${2-}${2:+${remark:+; }}$remark" "$ks_running"
+    ks_running=0 ks_detail=${2-}${2:+${remark:+; }}$remark
+    ks_get running_member
+    ! ks_is_running && [ -z "$ks_value" ] || ks_running=1
+    if [ -n "$set_id" ]; then
+        [ "$ks_running" = 0 ] || eval "running_member_$set_id=1"
+        ks_report_member "$1" "$ks_detail"
+    else
+        ks_emit step "$id" "$1" "$held" "$ks_detail" "$ks_running" ${3:+"$3"}
+    fi
     [ "$1" = already ] || ks_log "$1" "${2-}"
     ks_close
 }
 
 # Asks the manager, then reads the process table once for the whole lane.
 ks_observe() {
-    # shellcheck disable=SC2086
-    ks_verb probe $ks_open
-    ks_scan
+    ks_probe
+    ks_scan || return 0
+    ! ks_adopt_marked || ks_scan
 }
 
-ks_is_running() { [ -n "$pids" ] || [ "$state" = up ] || [ "$state" = flux ]; }
+ks_probe() {
+    # shellcheck disable=SC2086
+    while ks_verb probe $ks_open; ks_add_members; do :; done
+}
 
-ks_is_gone() { [ "$state" = down ] && [ -z "$pids$ks_blind" ]; }
+ks_is_running() {
+    ks_get running_containers
+    [ -n "$pids$ks_value" ] || [ "$state" = up ] || [ "$state" = flux ]
+}
+
+ks_is_gone() {
+    ks_get engine_trouble
+    [ "$state" = down ] && [ -z "$ks_blind$ks_value" ] && ! ks_is_running
+}
+
+# Sets why, for a daemon that is neither running nor gone.
+ks_explain_unknown() {
+    ks_get engine_trouble
+    [ "$state" != down ] || why=${ks_blind:-$ks_value}
+    [ "$state" != missing ] || : "${why:=not found on this server}"
+}
 
 # ks_lanes FUNCTION LANE... runs FUNCTION on each lane (a list of ids) side by side, so that a
 # manager that hangs delays only its own daemons. The first lane is spared the fork.
@@ -115,38 +177,38 @@ ks_lanes() {
 # Finds the processes of protected daemons that only their manager can name.
 ks_locate() {
     ks_usual_limit=$ks_limit ks_limit=2
-    for ks_lane; do
-        # shellcheck disable=SC2086
-        ks_load ${ks_lane%% *} && ks_verb probe $ks_lane
-    done
+    for ks_open; do ks_probe; done
     ks_limit=$ks_usual_limit
+}
+
+# ks_find_protected TEST calls it with each protected daemon current, and sets ks_guard to one that passes.
+ks_find_protected() {
+    set -- "$1" "$ks_me"
+    ks_guard=
+    for ks_candidate in $ks_protected; do
+        ks_load "$ks_candidate"
+        ! "$1" || { ks_guard=$name && break; }
+    done
+    ks_load "$2"
+    [ -n "$ks_guard" ]
 }
 
 # Refuses the current daemon if a protected one would stop with it, and else lets its manager note it.
 ks_note_or_refuse() {
+    ks_needed=$pids
+    ks_check_containers
     ks_get shared
     if [ -n "$ks_value" ]; then
         ks_name_of "$ks_value"
-        ks_set refused "protected $ks_value would stop with it; run that apart from it"
-        [ -z "$cgroup" ] || ks_set refused "protected $ks_value runs in its cgroup; give that its own unit"
-    elif ks_is_needed; then
-        ks_set refused "protected $ks_guard would stop with it; $ks_value"
-    else
+        ks_put refused "protected $ks_value would stop with it; run that apart from it"
+        [ -z "$cgroup" ] || ks_put refused "protected $ks_value runs in its cgroup; give that its own unit"
+    elif [ -n "$pids" ] && ks_find_protected ks_needs_those; then
+        ks_put refused "protected $ks_guard would stop with it; $ks_remedy"
+    elif [ -z "$refused" ]; then
         ks_verb note
     fi
 }
 
-# Whether a protected daemon needs the current one's processes. Sets ks_guard, and the remedy in ks_value.
-ks_is_needed() {
-    [ -n "$pids" ] && [ -n "$ks_protected" ] || return 1
-    ks_current=$id ks_needed=$pids ks_guard=''
-    for ks_other in $ks_protected; do
-        ks_load "$ks_other"
-        if [ -n "$pids" ] && ks_has "${manager}_needs" && "${manager}_needs" "$ks_needed"; then
-            ks_guard=$name
-            break
-        fi
-    done
-    ks_load "$ks_current"
-    [ -n "$ks_guard" ]
+ks_needs_those() {
+    [ -n "$pids" ] && ks_can needs && ks_remedy=$(ks_verb_on needs "$ks_needed")
 }

@@ -1,8 +1,10 @@
 # shellcheck shell=sh disable=SC2034,SC2154
-# Who is at work on this server. A halt never waits. A resume waits for halts, which would kill
-# what it starts, and for other resumes, which would start a second copy.
+# Who is at work on this server. A halt never waits. A resume waits for halts, because they
+# would kill what it starts. It also waits for other resumes, because two would start two copies.
 #
 # A turn is an empty file, undo/KIND-PID-START, so one left by a crash or a reboot is seen to be stale.
+#
+# Reads: ks_dir. Sets: ks_turn and ks_identity.
 
 # ks_identify PID|self sets ks_identity to the pid and its start time, if that process lives.
 ks_identify() {

@@ -1,5 +1,7 @@
 # shellcheck shell=sh disable=SC2154,SC2016
 # Runs one of a registry's own commands on a server.
+#
+# Reads: ks_nonce. Sets nothing that another file reads.
 
 # ks_user_command SECONDS TEXT: emits `ran STATUS OUTPUT`, with the last two lines of the output.
 # The text stays out of argv. The reader stops at our own last line, and not at the end of the

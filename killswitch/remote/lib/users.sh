@@ -1,5 +1,7 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # Running a command as a daemon's user.
+#
+# Reads: ks_limit. Sets: ks_login, ks_login_uid, ks_login_gid and ks_home.
 
 # ks_account NAME|UID sets ks_login, ks_login_uid, ks_login_gid and ks_home.
 ks_account() {

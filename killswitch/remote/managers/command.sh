@@ -1,5 +1,7 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # A daemon with control commands of its own. Only `status` is believed: 0 running, 3 stopped.
+#
+# Reads: m_status, m_stop, m_kill and m_start. Sets: state, why and fault.
 
 command_probe() {
     ks_as '' sh -c "$m_status" >/dev/null 2>&1

@@ -1,5 +1,8 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # Containers, under Docker or podman. The hold is the restart policy, cleared.
+#
+# Reads: m_engine, and m_container, m_label or m_project and m_service.
+# Sets: state, why, roots, parts and fault.
 
 docker_format='container {{.Name}} {{.ID}} {{.State.Status}} {{.State.Pid}}'
 docker_format=$docker_format' {{or .HostConfig.RestartPolicy.Name "no"}}:{{.HostConfig.RestartPolicy.MaximumRetryCount}}'
@@ -9,26 +12,30 @@ docker_format=$docker_format' {{or (index .Config.Labels "PODMAN_SYSTEMD_UNIT") 
 docker_probe() {
     ks_begin_probe
     docker_rows='' docker_all='' docker_ids='' docker_up='' docker_alive='' docker_restarting=''
-    docker_swarm='' docker_unit='' docker_removed='' docker_trouble=''
+    docker_swarm='' docker_unit='' docker_removed='' docker_trouble='' docker_parts=''
     ks_has "$m_engine" || { ks_state missing "no $m_engine on this server" && return; }
     docker_inspect
-    ks_set members "$docker_ids"
+    ks_set docker_members "$docker_ids"
+    [ -z "$m_label" ] || ks_set parts "$docker_parts"
     if [ -n "$docker_trouble" ]; then
         ks_state unknown "cannot ask $m_engine: $docker_trouble"
-        ! ks_in "$id" "$ks_protected" || "docker_find_in_$m_engine"
+        ! ks_is_protected || if [ "$m_engine" = podman ]; then docker_find_in_podman; else docker_find_in_docker; fi
     elif [ -n "$docker_all" ] || ks_was_noted removed; then
         ks_sum_up "$docker_all" "$docker_up" "$docker_alive"
         [ -n "$docker_restarting$docker_swarm$docker_unit" ] || ks_hold_loosely
+    elif [ -n "$m_label" ]; then
+        ks_state missing "no container of its own in $m_engine has the label $m_label"
     else
         ks_state missing "${m_container:-service $m_service of project $m_project} not found in $m_engine"
     fi
 }
 
 docker_inspect() {
+    set -- --filter "label=com.docker.compose.project=$m_project" --filter "label=com.docker.compose.service=$m_service"
+    [ -z "$m_label" ] || set -- --filter "label=$m_label"
     if [ -n "$m_container" ]; then
         set -- "$m_container"
-    elif ks_call "$m_engine" ps -a --no-trunc --format 'id {{.ID}}' \
-        --filter "label=com.docker.compose.project=$m_project" --filter "label=com.docker.compose.service=$m_service"; then
+    elif ks_call "$m_engine" ps -a --no-trunc --format 'id {{.ID}}' "$@"; then
         docker_listed=
         ks_read_lines docker_read_id
         [ -n "$docker_listed" ] || return 0
@@ -60,21 +67,29 @@ docker_read_line() {
 docker_read_container() {
     # The engine takes an unknown name such as "db" for the start of some other container's id.
     case $m_container in '' | "$1" | "/$1" | "$2") ;; *) return 0 ;; esac
+    [ -z "$m_label" ] || ks_is_protected || ! docker_is_left_out "$1" "$2" || return 0
     docker_rows="$docker_rows$1 $3 ${5%:0}$ks_nl" docker_all="$docker_all $1" docker_ids="$docker_ids $2"
     [ "${5%:*}" = no ] || docker_restarting="$docker_restarting $1"
     [ "$6" != true ] || docker_removed=$1
     [ "$7" = - ] || docker_swarm=$7
     [ "$8" = - ] || docker_unit=$8
     case $3 in
-        created | configured | initialized | exited | stopped | dead) return 0 ;;
+        created | configured | initialized | exited | stopped | dead) docker_parts="$docker_parts $1=down" && return ;;
         running) docker_up="$docker_up $1" ;;
     esac
-    docker_alive="$docker_alive $1"
+    docker_alive="$docker_alive $1" docker_parts="$docker_parts $1=up"
     ks_set why "$m_engine says $1 is $3"
     docker_is_here "$2" "$4" || return 0
     ks_add_root "$4"
-    ! ks_in "$id" "$ks_protected" || docker_protect_all "$4"
+    ! ks_is_protected || docker_protect_all "$4"
 }
+
+docker_is_left_out() {
+    docker_id=$2
+    ks_is_declared "$1" || ks_find_protected docker_has_id
+}
+
+docker_has_id() { [ "$manager" = docker ] && ks_get docker_members && ks_in "$docker_id" "$ks_value"; }
 
 # Its first process is often only a wrapper, and another daemon's pattern may match the real one.
 docker_protect_all() {
@@ -100,28 +115,31 @@ docker_is_here() {
 docker_find_in_docker() {
     set -- "\"Name\":\"/$m_container\"" ''
     [ -n "$m_container" ] || set -- "compose.project\":\"$m_project\"" "compose.service\":\"$m_service\""
-    ks_said=$(grep -lsF -- "$1" /var/lib/docker/containers/*/config.v2.json)
-    for docker_file in $ks_said; do
+    case $m_label in *=*) set -- "\"${m_label%%=*}\":\"${m_label#*=}\"" '' ;; ?*) set -- "\"$m_label\":" '' ;; esac
+    docker_files=$(grep -lsF -- "$1" /var/lib/docker/containers/*/config.v2.json)
+    for docker_file in $docker_files; do
         docker_pid=$(grep -F -- "$2" "$docker_file" | sed -n 's/.*"Pid":\([0-9]*\).*/\1/p')
         docker_file=${docker_file%/*}
-        ks_get members && ks_set members "$ks_value ${docker_file##*/}"
+        ks_get docker_members && ks_set docker_members "$ks_value ${docker_file##*/}"
         ! docker_is_here "${docker_file##*/}" "${docker_pid:-0}" || docker_protect_all "$docker_pid"
     done
 }
 
 docker_find_in_podman() {
-    ks_said=$(grep -lsx conmon "$ks_proc"/[0-9]*/comm)
-    for docker_file in $ks_said; do
+    docker_files=$(grep -lsx conmon "$ks_proc"/[0-9]*/comm)
+    for docker_file in $docker_files; do
         docker_file=${docker_file%/*}
         docker_is_monitor "$({ tr '\0' ' ' <"$docker_file/cmdline"; } 2>/dev/null)" || continue
-        ks_said=$(grep -lsx "PPid:.${docker_file##*/}" "$ks_proc"/[0-9]*/status)
-        docker_pid=${ks_said%%/status*}
+        docker_pid=$(grep -lsx "PPid:.${docker_file##*/}" "$ks_proc"/[0-9]*/status)
+        docker_pid=${docker_pid%%/status*}
         [ -z "$docker_pid" ] || docker_protect_all "${docker_pid##*/}"
     done
 }
 
-# docker_is_monitor ARGUMENTS. They hold no labels, so a service is known by the names that Compose gives.
+# docker_is_monitor ARGUMENTS. They hold no labels, so a service is known by the names that Compose gives,
+# and any container may be one that a label selects.
 docker_is_monitor() {
+    [ -z "$m_label" ] || return 0
     [ -z "$m_container" ] || { ks_in "$m_container" "$1"; return; }
     docker_name=${1#* -n } && docker_name=${docker_name%% *}
     case ${docker_name##*[-_]} in '' | *[!0-9]*) return 1 ;; esac
@@ -131,7 +149,7 @@ docker_is_monitor() {
 # Its name counts too, as the engine may have been too slow to give its id.
 docker_overlaps() {
     [ "$m_engine" = "$docker_engine" ] && [ -n "$m_container" ] && ks_in "$m_container" "$docker_all" && return
-    ks_get members
+    ks_get docker_members
     for docker_id in $ks_value; do
         ! ks_in "$docker_id" "$docker_ids" || return 0
     done
@@ -149,7 +167,7 @@ docker_needs() {
         [ "$ks_proc/$docker_pid/ns/pid" -ef "$ks_proc/$$/ns/pid" ] || continue
         ks_call docker info --format 'live-restore={{.LiveRestoreEnabled}}'
         case $ks_said in *live-restore=true*) return 1 ;; esac
-        ks_value="turn on Docker's live-restore"
+        echo "turn on Docker's live-restore"
         return 0
     done
     return 1
@@ -158,8 +176,7 @@ docker_needs() {
 docker_note() {
     docker_engine=$m_engine
     ks_refuse_if_protected docker_overlaps || return 0
-    ks_said=$docker_rows
-    ks_read_lines docker_note_container
+    ks_read_lines docker_note_container "$docker_rows"
     if [ -n "$docker_removed" ]; then
         ks_fact_once removed "$docker_removed"
         ks_remark_once 'it was run with --rm, so resume cannot start it'
@@ -177,7 +194,7 @@ docker_note_container() {
 
 # The engine's own KILL comes after the driver's, in case the driver is gone by then.
 docker_stop() {
-    [ -n "$docker_alive" ] || { ks_set asked '' && return; }
+    [ -n "$docker_alive" ] || { ks_ask_again && return; }
     docker_note
     # shellcheck disable=SC2086
     [ -n "$refused" ] || ks_ask "$m_engine" stop -t "$((grace / 100 + 2))" $docker_alive
@@ -186,12 +203,16 @@ docker_stop() {
 docker_hold() {
     [ -n "$docker_restarting" ] || return 0
     docker_note
-    # dockerd refuses an update between a container's exit and its own news of that.
+    # podman updates one container in a call.
+    for docker_name in $docker_restarting; do docker_clear_policy "$docker_name"; done
+}
+
+# dockerd refuses an update between a container's exit and its own news of that.
+docker_clear_policy() {
     for docker_wait in 5 20 50 100 0; do
-        # shellcheck disable=SC2086
-        ks_call "$m_engine" update --restart no $docker_restarting && return
+        ks_call "$m_engine" update --restart no "$1" && return
         case $ks_said in
-            *'unknown flag'* | *'unrecognized command'*) ks_remark 'this podman cannot clear its restart policy' && return ;;
+            *'unknown flag'* | *'unrecognized command'*) ks_remark_once 'this podman cannot clear its restart policy' && return ;;
             *'Cannot update container'*) ks_sleep "$docker_wait" ;;
             *) break ;;
         esac

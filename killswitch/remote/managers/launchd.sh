@@ -1,16 +1,11 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # launchd jobs. KeepAlive undoes `launchctl stop`, so a job is booted out, and `disable` holds it.
 # Only `print` tells the state: bootout exits 0 while the process still runs.
+# Root reaches every domain, and a user may lack one that root's session has, so no call changes user.
+#
+# Reads: m_label, m_user and m_plist. Sets: state, why, held, roots, mark and fault.
 
 launchd_library=/Library
-
-# Root reaches every domain, and a user may lack one that root's session has.
-launchd_ctl() {
-    launchd_user=$m_user m_user=''
-    "$@"
-    launchd_code=$? m_user=$launchd_user
-    return "$launchd_code"
-}
 
 # Sets launchd_domains and launchd_home. With no `user`, the agents are those of the login.
 launchd_find_domains() {
@@ -34,12 +29,18 @@ launchd_probe() {
     else
         launchd_read_absence
     fi
-    [ "$state" != unknown ] || ks_find_by_environment "XPC_SERVICE_NAME=$m_label"
+    ks_set mark "XPC_SERVICE_NAME=$m_label"
+}
+
+# Every user may run an agent of this label.
+launchd_claims() {
+    launchd_find_stores
+    ks_in system "$launchd_stores" || [ "user/$(ps -o uid= -p "$1" | tr -d ' ')" = "$launchd_own" ]
 }
 
 # 113 is no such job, and 112 no such domain. 125 is what a login over SSH may get for a GUI's.
 launchd_print() {
-    launchd_ctl ks_call launchctl print "$launchd_domain/$m_label"
+    ks_call_as '' launchctl print "$launchd_domain/$m_label"
     case $ks_code:$launchd_domain in
         0:*) launchd_read_job ;;
         113:* | 112:*/*) ;;
@@ -48,11 +49,11 @@ launchd_print() {
     esac
 }
 
-# launchd_field NAME sets ks_value. Nested blocks, with two tabs or more, have a `state` too.
+# launchd_field NAME sets launchd_value. Nested blocks, with two tabs or more, have a `state` too.
 launchd_field() {
-    ks_value=
+    launchd_value=
     case $ks_said in *"$ks_nl$ks_tab$1 = "*)
-        ks_value=${ks_said#*"$ks_nl$ks_tab$1 = "} && ks_value=${ks_value%%"$ks_nl"*}
+        launchd_value=${ks_said#*"$ks_nl$ks_tab$1 = "} && launchd_value=${launchd_value%%"$ks_nl"*}
         ;;
     esac
 }
@@ -64,19 +65,19 @@ launchd_read_job() {
         *'runatload = 1'* | *'keepalive = 1'*) launchd_kind=eager ;;
     esac
     launchd_field properties
-    case $launchd_kind:$ks_value in demand:*runatload* | demand:*keepalive*) launchd_kind=eager ;; esac
+    case $launchd_kind:$launchd_value in demand:*runatload* | demand:*keepalive*) launchd_kind=eager ;; esac
     launchd_field path
-    launchd_jobs="$launchd_jobs$launchd_domain $launchd_kind $ks_value$ks_nl"
+    launchd_jobs="$launchd_jobs$launchd_domain $launchd_kind $launchd_value$ks_nl"
     launchd_loaded="$launchd_loaded $launchd_domain"
-    launchd_field pid && launchd_pid=$ks_value
+    launchd_field pid && launchd_pid=$launchd_value
     launchd_field state
-    case $ks_value:$launchd_pid in
+    case $launchd_value:$launchd_pid in
         :*) launchd_trouble='its print shows no state' ;;
         'not running:' | waiting: | exited:) launchd_read_idle && return ;;
         running:*) launchd_up="$launchd_up $launchd_domain" ;;
     esac
     launchd_alive="$launchd_alive $launchd_domain"
-    ks_set why "launchd says $ks_value"
+    ks_set why "launchd says $launchd_value"
     ks_add_root "$launchd_pid"
 }
 
@@ -144,7 +145,7 @@ launchd_find_stores() {
 
 # 0 if it is disabled, 1 if not, 2 for no answer. macOS says `true` before version 13.
 launchd_is_disabled() {
-    launchd_ctl ks_call launchctl print-disabled "$1" || return 2
+    ks_call_as '' launchctl print-disabled "$1" || return 2
     # A later block lists login items in the same form.
     case ${ks_said%%'login item'*} in *"\"$m_label\" => true"* | *"\"$m_label\" => disabled"*) return 0 ;; esac
     return 1
@@ -152,8 +153,7 @@ launchd_is_disabled() {
 
 launchd_note() {
     for launchd_domain in $launchd_alive; do ks_fact_once ran "$launchd_domain"; done
-    ks_said=$launchd_jobs
-    ks_read_lines launchd_note_job
+    ks_read_lines launchd_note_job "$launchd_jobs"
 }
 
 # DOMAIN KIND PATH
@@ -163,10 +163,10 @@ launchd_note_job() {
 }
 
 launchd_stop() {
-    [ -n "$launchd_loaded" ] || { ks_set asked '' && return; }
+    [ -n "$launchd_loaded" ] || { ks_ask_again && return; }
     launchd_note
     for launchd_domain in $launchd_loaded; do
-        launchd_ctl ks_ask launchctl bootout "$launchd_domain/$m_label"
+        ks_ask_as '' launchctl bootout "$launchd_domain/$m_label"
     done
 }
 
@@ -176,14 +176,14 @@ launchd_hold() {
     for launchd_domain in $launchd_stores; do
         launchd_is_disabled "$launchd_domain" && continue
         ks_fact_once enabled "$launchd_domain"
-        launchd_ctl ks_call launchctl disable "$launchd_domain/$m_label" && continue
+        ks_call_as '' launchctl disable "$launchd_domain/$m_label" && continue
         ks_gist
         ks_set fault "not held: $ks_gist; set sudo: true"
     done
     [ "$state" = down ] || return 0
     launchd_note
     for launchd_domain in $launchd_loaded; do
-        launchd_ctl ks_call launchctl bootout "$launchd_domain/$m_label"
+        ks_call_as '' launchctl bootout "$launchd_domain/$m_label"
     done
 }
 
@@ -204,7 +204,7 @@ launchd_release() {
 }
 
 launchd_enable() {
-    launchd_ctl ks_call launchctl enable "$1/$m_label"
+    ks_call_as '' launchctl enable "$1/$m_label"
     launchd_is_disabled "$1"
     [ $? = 1 ] || ks_set fault "cannot enable $1/$m_label; set sudo: true"
 }
@@ -217,9 +217,9 @@ launchd_load() {
     if [ -z "$launchd_plist" ]; then
         ks_set fault 'start by hand (its plist is not known), then resume again'
     elif launchd_is_disabled "$launchd_domain"; then
-        launchd_ctl ks_call launchctl enable "$launchd_domain/$m_label"
+        ks_call_as '' launchctl enable "$launchd_domain/$m_label"
         launchd_bootstrap
-        launchd_ctl ks_call launchctl disable "$launchd_domain/$m_label"
+        ks_call_as '' launchctl disable "$launchd_domain/$m_label"
     else
         launchd_bootstrap
     fi
@@ -228,7 +228,7 @@ launchd_load() {
 # bootstrap exits 5 or 37 while the old job lingers.
 launchd_bootstrap() {
     for launchd_wait in 10 20 40 80 0; do
-        launchd_ctl ks_call launchctl bootstrap "$launchd_domain" "$launchd_plist" && return
+        ks_call_as '' launchctl bootstrap "$launchd_domain" "$launchd_plist" && return
         case $ks_code in 5 | 37) ks_sleep "$launchd_wait" ;; *) break ;; esac
     done
     ks_set fault "cannot load $launchd_plist into $launchd_domain: ${ks_said%%"$ks_nl"*}"
@@ -241,7 +241,7 @@ launchd_start() {
         ! ks_in "$launchd_domain" "$launchd_up" || continue
         if ks_in "$launchd_domain" "$launchd_alive" || ! ks_in "$launchd_domain" "$launchd_loaded"; then launchd_load; fi
         ks_recall loaded "$launchd_domain"
-        case $fault:$ks_recalled in :timer\ *) ;; :*) launchd_ctl ks_call launchctl kickstart "$launchd_domain/$m_label" ;; esac
+        case $fault:$ks_recalled in :timer\ *) ;; :*) ks_call_as '' launchctl kickstart "$launchd_domain/$m_label" ;; esac
     done
 }
 

@@ -1,6 +1,8 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # pm2 apps. Any `pm2` command starts a daemon if it finds none, and takes a name that it does not
 # know for a namespace or an id. So lib/pm2.js talks to the daemon's socket instead.
+#
+# Reads: m_app, m_user and m_home. Sets: state, why, roots, mark and fault.
 
 # pm2_call ACTION [ARGUMENT...]. sudo's PATH often lacks node, so the daemon's own is the fallback.
 pm2_call() {
@@ -20,13 +22,14 @@ pm2_call() {
 
 pm2_probe() {
     ks_begin_probe
+    ks_set mark "name=$m_app"
     pm2_all='' pm2_up='' pm2_alive='' pm2_watches='' pm2_cron='' pm2_saved=''
     if [ -n "$m_user" ] && ! ks_account "$m_user"; then
         ks_state missing "no user $m_user on this server"
     elif ! pm2_call list; then
         ks_gist
         ks_state unknown "cannot ask pm2: $ks_gist"
-        ! ks_in "$id" "$ks_protected" || pm2_read_pid_files
+        ! ks_is_protected || pm2_read_pid_files
     else
         pm2_read_list
     fi
@@ -56,12 +59,26 @@ pm2_read_row() {
     ks_add_root "$4"
 }
 
-# With no answer, a protected app still has to be kept from other daemons' patterns.
-pm2_read_pid_files() {
+pm2_find_home() {
     pm2_home=${PM2_HOME:-$HOME/.pm2}
     [ -z "$m_user" ] || { ks_account "$m_user" && pm2_home=$ks_home/.pm2; }
+    pm2_home=${m_home:-$pm2_home}
+}
+
+# `name` is a common variable, and each user has a pm2 of their own.
+pm2_claims() {
+    ks_variable "$1" pm_id
+    [ -n "$ks_value" ] || return 1
+    pm2_find_home
+    ks_variable "$1" PM2_HOME
+    ks_is_same_path "$1" "$ks_value/rpc.sock" "$pm2_home/rpc.sock"
+}
+
+# With no answer, a protected app still has to be kept from other daemons' patterns.
+pm2_read_pid_files() {
+    pm2_find_home
     pm2_stem=$(printf %s "$m_app" | tr -c 'A-Za-z0-9.-' -)
-    for pm2_file in "${m_home:-$pm2_home}/pids/$pm2_stem"-[0-9]*.pid; do
+    for pm2_file in "$pm2_home/pids/$pm2_stem"-[0-9]*.pid; do
         case ${pm2_file##*/"$pm2_stem"-} in *[!0-9]*.pid) continue ;; esac
         pm2_pid=
         [ ! -f "$pm2_file" ] || { read -r pm2_pid <"$pm2_file"; } 2>/dev/null
@@ -71,8 +88,7 @@ pm2_read_pid_files() {
 
 pm2_note() {
     for pm2_instance in $pm2_alive; do ks_fact_once ran "$pm2_instance"; done
-    ks_said=$pm2_watches
-    ks_read_lines pm2_note_watch
+    ks_read_lines pm2_note_watch "$pm2_watches"
     [ -z "$pm2_cron" ] || ks_remark_once 'its cron_restart will start it again'
     [ -z "$pm2_saved" ] || ks_remark_once 'pm2 resurrect will start it again, as at a reboot'
 }
@@ -81,7 +97,7 @@ pm2_note_watch() { ks_fact_once watch "$2" "${ks_row#watch * }"; }
 
 # Acts only on what the last probe saw, so that nothing changes before it is noted.
 pm2_stop() {
-    ks_set asked ''
+    ks_ask_again
     [ -n "$pm2_watches" ] || [ "$why" != 'pm2 says stopping' ] || [ -n "$pm2_up" ] || return 0
     [ -n "$pm2_alive$pm2_watches" ] || return 0
     pm2_note

@@ -1,6 +1,8 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # Plain processes, found by their command line. Nothing manages them, so the driver does the
 # signalling and there is no hold.
+#
+# Reads: m_user, m_pidfile and m_start. Sets: state, why and fault.
 
 process_probe() {
     for process_id; do
@@ -12,41 +14,25 @@ process_probe() {
     done
 }
 
-# A pidfile proves nothing: it only says which of the matching processes is the main one.
-process_read_pidfile() {
-    process_listed=
-    [ -f "$m_pidfile" ] || return 0
-    { read -r process_listed _ <"$m_pidfile"; } 2>/dev/null
-    process_listed=${process_listed%%[!0-9]*}
-    [ "${process_listed:-0}" -gt 1 ] 2>/dev/null && [ -z "$pids" ] && kill -0 "$process_listed" 2>/dev/null || return 0
-    ks_remark "its pidfile names pid $process_listed, which does not match and was left alone"
-}
-
-# Sets process_main and process_uid. Of several copies, one that is not root's is the safer to restart.
+# Sets process_main and process_uid. Of several copies, one that is not root's is the safer to restart,
+# unless the pidfile names another.
 process_choose_main() {
     process_main='' process_uid=''
     ks_get mains
     for process_copy in $ks_value; do
-        if [ -z "$process_main" ] || [ "$process_uid" = 0 ] || [ "${process_copy%/*}" = "$process_listed" ]; then
+        if [ -z "$process_main" ] || [ "$process_uid" = 0 ] || [ "${process_copy%/*}" = "$ks_listed" ]; then
             process_main=${process_copy%/*} process_uid=${process_copy#*/}
         fi
-        [ "$process_main" != "$process_listed" ] || break
+        [ "$process_main" != "$ks_listed" ] || break
     done
 }
 
 process_note() {
-    process_read_pidfile
+    ks_read_pidfile
     process_choose_main
     [ -n "$process_main" ] || return 0
-    process_was_in=$PWD process_folder=''
-    if [ "$ks_table" != proc ]; then
-        process_folder=$(ks_as '' lsof -a -p "$process_main" -d cwd -Fn 2>/dev/null | sed -n 's/^n//p')
-    elif cd -P "$ks_proc/$process_main/cwd" 2>/dev/null; then
-        process_folder=$PWD
-        cd "$process_was_in" 2>/dev/null || cd / || :
-    fi
-    case $process_folder in "$ks_proc"/*) process_folder= ;; esac
-    ks_fact ran "$process_uid" "$process_folder"
+    ks_folder_of "$process_main"
+    ks_fact ran "$process_uid" "$ks_value"
 }
 
 process_recall() { process_uid=${1-} process_folder=${2-}; }

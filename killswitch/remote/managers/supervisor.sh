@@ -3,6 +3,8 @@
 # program with autostart, and only the user's own configuration could say otherwise.
 #
 # supervisorctl is slow to start, so a lane holds all the programs of one supervisord.
+#
+# Reads: m_program and m_config. Sets: state, why, roots, mark and members.
 
 # supervisor_ctl ks_call|ks_ask ACTION [NAME]
 supervisor_ctl() { "$1" supervisorctl ${m_config:+-c} ${m_config:+"$m_config"} "$2" ${3:+"$3"}; }
@@ -11,10 +13,10 @@ supervisor_probe() {
     supervisor_needs_news "$@" || return 0
     for supervisor_id; do ks_load "$supervisor_id" && ks_begin_probe; done
     supervisor_ctl ks_call status
-    supervisor_listing=$ks_said supervisor_code=$ks_code
+    ks_gist
+    supervisor_listing=$ks_said supervisor_code=$ks_code supervisor_gist=$ks_gist
     for supervisor_id; do
         ks_load "$supervisor_id"
-        ks_said=$supervisor_listing ks_code=$supervisor_code
         supervisor_read_listing
     done
 }
@@ -23,7 +25,8 @@ supervisor_probe() {
 supervisor_needs_news() {
     for supervisor_id; do
         ks_load "$supervisor_id"
-        [ -n "$pids" ] && [ -n "${ks_halt-}" ] && ks_is_asking || return 0
+        [ -z "$m_set" ] || [ "$state" != down ] || [ $# = 1 ] || continue
+        [ -n "$pids" ] && [ -z "$wanted" ] && ks_is_asking || return 0
         # The scanner knows its processes by now, and a pid that has ended may be reused.
         ks_set roots ''
     done
@@ -33,10 +36,12 @@ supervisor_needs_news() {
 # The exit code is 4 for no socket and for an unknown name alike, so only the words count.
 supervisor_read_listing() {
     ks_has supervisorctl || { ks_state missing 'no supervisorctl on this server' && return; }
-    supervisor_answered=
-    [ "$ks_code:$ks_said" != 0: ] || supervisor_answered=1
-    ks_read_lines supervisor_read_status
-    case $state:$supervisor_answered:$ks_code in
+    supervisor_answered='' supervisor_members=''
+    [ -n "$m_set" ] || ks_set mark "SUPERVISOR_PROCESS_NAME=${m_program#*:}"
+    [ "$supervisor_code:$supervisor_listing" != 0: ] || supervisor_answered=1
+    ks_read_lines supervisor_read_status "$supervisor_listing"
+    [ -z "$supervisor_members" ] || { ks_set members "$supervisor_members" && ks_state down; }
+    case $state:$supervisor_answered:$supervisor_code in
         unknown:1:[03]) [ -n "$why" ] || ks_state missing "$m_program not found in supervisord; a group's program is GROUP:NAME" ;;
         unknown:*) supervisor_explain ;;
         up:* | flux:*) [ -n "$roots" ] || supervisor_find_pid ;;
@@ -46,6 +51,8 @@ supervisor_read_listing() {
 supervisor_read_status() {
     ks_in "${2-}" 'RUNNING STARTING STOPPING BACKOFF STOPPED EXITED FATAL UNKNOWN' || return 0
     supervisor_answered=1
+    # A program that is alone in a group of its own name is listed without the group.
+    case $m_program in "${1%%:*}:*") supervisor_members="$supervisor_members $1" ;; esac
     [ "$m_program" = "$1" ] || [ "$m_program" = "$1:$1" ] || return 0
     case $2 in
         RUNNING) ks_state up 'supervisord says RUNNING' && ks_add_root "${4%,}" ;;
@@ -66,12 +73,34 @@ supervisor_find_pid() {
 }
 
 supervisor_explain() {
-    ks_gist
-    case $ks_said in
+    case $supervisor_listing in
         *'Permission denied'* | *PermissionError*) ks_state unknown "this login may not use supervisord's socket; set sudo: true" ;;
-        *) ks_state unknown "cannot ask supervisord: $ks_gist" ;;
+        *) ks_state unknown "cannot ask supervisord: $supervisor_gist" ;;
     esac
-    ks_find_by_environment "SUPERVISOR_PROCESS_NAME=${m_program#*:}"
+}
+
+# Another group, or another supervisord, may have a program of the same name.
+supervisor_claims() {
+    ks_variable "$1" SUPERVISOR_GROUP_NAME
+    [ "$ks_value" = "${m_program%%:*}" ] || return 1
+    ks_variable "$1" SUPERVISOR_SERVER_URL && supervisor_theirs=$ks_value
+    supervisor_find_url
+    case $supervisor_url in *'%(here)s'*) supervisor_url=unix://${supervisor_file%/*}${supervisor_url#*'%(here)s'} ;; esac
+    case $supervisor_theirs:$supervisor_url in
+        *%*) ;;
+        unix://*:unix://*) ks_is_same_path "$1" "${supervisor_theirs#unix://}" "${supervisor_url#unix://}"; return ;;
+        http*:http*) [ "${supervisor_theirs##*:}" = "$(printf %s "${supervisor_url##*:}" | tr -cd 0-9)" ]; return ;;
+    esac
+    # With no address to compare, a copy is ours if no supervisord has it.
+    ks_parent_of "$1" && ks_command_of "$ks_value"
+    case $ks_value in *supervisord*) return 1 ;; esac
+}
+
+supervisor_find_url() {
+    for supervisor_file in "$m_config" /etc/supervisord.conf /etc/supervisor/supervisord.conf; do
+        [ ! -f "$supervisor_file" ] || break
+    done
+    supervisor_url=$(sed -n '/^\[supervisorctl\]/,/^\[/s/^serverurl *[=:] *\([^ ;]*\).*/\1/p' "$supervisor_file" 2>/dev/null | tr -d '\r')
 }
 
 # One client each, because it stops the names that it is given one after the other.

@@ -105,7 +105,6 @@ def _stands(run: Run, active: dict[str, Halt], level: Level) -> bool:
         return True
     fresh = time.monotonic() - run.ended < _RESULT_SHOWN_FOR
     if run.halt:
-        # A failed venue or hook shows in no reading of the servers, so a failure stays while its halt does.
         return run.halt.id in active and (fresh or not (run.result and run.result.success))
     return fresh and (run.result is None or run.result.active_level == level)
 
