@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from killswitch.model import Step
 from killswitch.switch.context import Context
@@ -20,7 +21,7 @@ async def explain(context: Context, table: StepTable) -> None:
     """Add what drills have seen to each step whose pattern matched nothing, and was never seen by a halt."""
     if not (unseen := [step for step in table.steps if step.data.get("seen") is False]):
         return
-    drilled = await context.ask_journal(lambda journal: journal.items(_SPACE), {})
+    drilled = await context.ask_journal(lambda journal: journal.items(_SPACE), dict[str, Any]())
     for step in unseen:
         if _key(context, step) in drilled:
             detail = "nothing matched; a drill has seen it here"

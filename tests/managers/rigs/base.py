@@ -19,9 +19,9 @@ class Rig:
     not_found = "failed"
     options = ()
 
-    def __init__(self, fleet, **options):
+    def __init__(self, fleet, server=None, **options):
         self.fleet = fleet
-        self.server = self.node = fleet.server("a", **dict(self.options, **options))
+        self.server = self.node = server or fleet.server("a", **dict(self.options, **options))
 
     def add(self, name, kind="plain", *, start=True, **settings):
         """A sample daemon that this manager knows."""

@@ -26,7 +26,7 @@ runtime="crun"
 """
 # The image is only links. The server's /usr and /srv are mounted in, so the samples run as they are.
 _IMAGE = """
-mkdir /tmp/image && cd /tmp/image
+cd "$(mktemp -d)" && chmod 755 .
 for folder in bin lib lib64; do ln -s usr/$folder $folder; done
 tar -c . | "$0" import - box
 """
@@ -67,7 +67,7 @@ class Docker(Rig):
         super().__init__(fleet, **options)
         self.node, self.flags = Inside(self.server), flags
         # podman and containerd write in these, which a server otherwise shares with the machine.
-        self.server.run("mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /opt")
+        self.server.run("[ -e /opt/ours ] || { mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /opt && : >/opt/ours; }")
         self.start_engine()
         self.server.run(["sh", "-ec", _IMAGE, self.engine])
 

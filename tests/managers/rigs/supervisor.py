@@ -5,7 +5,7 @@ from tests.fleet.daemons import Daemon
 from tests.managers.rigs.base import Rig
 
 CONFIG = "/srv/super visor.conf"
-_HEAD = """\
+HEAD = """\
 [supervisord]
 logfile=/tmp/supervisord.log
 pidfile=/run/supervisord.pid
@@ -34,7 +34,7 @@ class Supervisor(Rig):
             "autorestart=true\nstopwaitsecs=600\n"
             for name, daemon in daemons.items()
         )
-        self.server.write(CONFIG, _HEAD + programs + more)
+        self.server.write(CONFIG, HEAD + programs + more)
         self.server.spawn(["supervisord", "--nodaemon", "-c", CONFIG])
         wait_until(self.server.path("/run/supervisord.pid").exists, "supervisord")
         # A request wakes its loop, which would otherwise sleep for a second.

@@ -1,0 +1,6 @@
+"""The catalogue of ways in which people run a daemon. The fault campaign and the acceptance tests draw on it."""
+
+from tests.shapes import containers, processes, supervised, units
+from tests.shapes.base import SHAPES, Bot, Planted
+
+__all__ = ["SHAPES", "Bot", "Planted", "containers", "processes", "supervised", "units"]
