@@ -54,7 +54,9 @@ def story(tmp_path_factory):
 
         story = SimpleNamespace(planted=planted, drilled=after("drill", "agents"))
         story.halted = after("halt", "agents")
-        story.cancelled = (it := planted["unit_that_cleans_up"]).server.path(f"/srv/{it.name}/cancelled").exists()
+        story.cancelled = (
+            (it := planted["unit_that_cleans_up"]).server.path(f"/srv/{it.name}/cancelled").exists()
+        )
         story.status = after("status")
         story.again = after("halt", "agents")
         for it in planted.values():
@@ -70,7 +72,9 @@ def trading(it, moment):
 
 
 def test_the_halt_fails_for_the_shapes_that_cannot_be_stopped_and_no_others(story):
-    failed = {name for name, it in story.planted.items() if story.halted.run.step(it.name)["status"] != "done"}
+    failed = {
+        name for name, it in story.planted.items() if story.halted.run.step(it.name)["status"] != "done"
+    }
     assert (failed, story.halted.run.code, story.status.run.code) == (NAMED, 1, 1)
     assert {name for name, it in story.planted.items() if it.named} == NAMED
 
@@ -122,7 +126,9 @@ def test_its_bystanders_live_and_nothing_new_starts(story, shape):
 @every_shape
 def test_a_resume_brings_back_one_copy(story, shape):
     it = story.planted[shape]
-    assert [one for one in story.resumed.run.steps(name=it.name) if one["status"] not in ("done", "already")] == []
+    assert [
+        one for one in story.resumed.run.steps(name=it.name) if one["status"] not in ("done", "already")
+    ] == []
     wait_until(lambda: it.is_back, f"{it.work} to be back")
 
 
@@ -135,7 +141,16 @@ def test_a_clean_up_command_finishes_after_the_kill(story):
 
 
 @pytest.mark.parametrize(
-    "shape", ["umbrella", "unit_glob", "unit_slice", "unit_target", "unit_template", "supervisor_group", "containers_by_label"]
+    "shape",
+    [
+        "umbrella",
+        "unit_glob",
+        "unit_slice",
+        "unit_target",
+        "unit_template",
+        "supervisor_group",
+        "containers_by_label",
+    ],
 )
 def test_each_member_of_a_set_is_shown_and_the_protected_one_is_not(story, shape):
     name = story.planted[shape].name

@@ -62,7 +62,9 @@ class Bot:
 
     def wait_for_an_order(self):
         before = {book: book.stat().st_mtime_ns for book in self.books}
-        wait_until(lambda: any(book.stat().st_mtime_ns > at for book, at in before.items()), f"{self} to trade")
+        wait_until(
+            lambda: any(book.stat().st_mtime_ns > at for book, at in before.items()), f"{self} to trade"
+        )
 
     def wait_for(self, copies=1):
         wait_until(lambda: len(self.books) == copies, f"{copies} of {self}", timeout=60)

@@ -75,6 +75,8 @@ def supervisord_runs_docker(it):
 def containers_by_label(it):
     client = engine(it)
     for bot in (it.bot("-btc"), it.bot("-eth"), guard := it.bystander("-guard")):
-        it.server.run(f"{client} run -d --name {bot.name} --restart=always -l desk={it.name} {_BOX} {bot.command}")
+        it.server.run(
+            f"{client} run -d --name {bot.name} --restart=always -l desk={it.name} {_BOX} {bot.command}"
+        )
     it.protect(guard, docker=guard.name)
     it.entry = {"docker": {"label": f"desk={it.name}"}}

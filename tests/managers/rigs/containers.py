@@ -67,7 +67,9 @@ class Docker(Rig):
         super().__init__(fleet, **options)
         self.node, self.flags = Inside(self.server), flags
         # podman and containerd write in these, which a server otherwise shares with the machine.
-        self.server.run("[ -e /opt/ours ] || { mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /opt && : >/opt/ours; }")
+        self.server.run(
+            "[ -e /opt/ours ] || { mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /opt && : >/opt/ours; }"
+        )
         self.start_engine()
         self.server.run(["sh", "-ec", _IMAGE, self.engine])
 
