@@ -1,4 +1,4 @@
-"""The catalogue of ways in which people run a daemon. The fault campaign and the acceptance tests draw on it."""
+"""The catalogue of ways in which people run a daemon, for the fault campaign and the acceptance tests."""
 
 from tests.shapes import containers, processes, supervised, units
 from tests.shapes.base import SHAPES, Bot, Planted

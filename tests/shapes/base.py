@@ -18,7 +18,7 @@ sub pause { select undef, undef, undef, shift }
 open my $book, '>', 'FOLDER/orders/' . rand or die;
 SETUP;
 flock $book, 2;
-for (my $order = 1; ; $order++) { sysseek $book, 0, 0; syswrite $book, $order; utime undef, undef, $book; pause 0.1; EACH }
+while (1) { utime undef, undef, $book; pause 0.1; EACH }
 """
 _STUBBORN = "$SIG{TERM} = $SIG{INT} = $SIG{HUP} = 'IGNORE'"
 _HABITS = {

@@ -58,13 +58,13 @@ def unit_that_leaves_its_cgroup(it):
     declare(it, f"/bin/sh -c 'setsid -f systemd-run --scope {bot.command}; exec sleep infinity'")
 
 
-@shape("systemd")
-def unit_that_waits_for_another(it):
-    """Its only process is a client of systemd, which runs the bot in a transient unit."""
-    it.user = "root"
-    bot = it.bot()
-    declare(it, f"/usr/bin/systemd-run --wait --collect {bot.command}")
-    it.named = "it is only a client of systemd-run"
+@shape("systemd", "tmux")
+def unit_that_waits_for_tmux(it):
+    """Its only process is a client of a tmux server that was up already."""
+    bot, other = it.bot(), it.bystander("-other")
+    it.run(["tmux", "-L", it.name, "new", "-d", other.command])
+    declare(it, f"/bin/sh -c 'tmux -L {it.name} new -d {bot.command}; exec tmux -L {it.name} wait-for ever'")
+    it.named = "it is only a client of tmux"
     it.remedy = lambda: it.entry["systemd"].update(match=bot.match)
 
 

@@ -34,8 +34,7 @@ function print_of(text,    i, sum, program) {
     if (!("a" in ORD)) for (i = 1; i < 256; i++) ORD[sprintf("%c", i)] = i
     text = bare(text)
     for (i = 1; i <= length(text) && i <= 4000; i++) sum = (sum * 257 + ORD[substr(text, i, 1)]) % 2147483647
-    program = text
-    sub(/ .*/, "", program)
+    program = program_of(text)
     return length(text) "-" sum (is_interpreter(program) || program ~ /^(npm|npx|yarn|pnpm|uv|poetry|go|cargo|make)$/ ? \
         (text ~ / (\/|-m )/ ? "" : "g") : "")
 }
@@ -43,6 +42,11 @@ function print_of(text,    i, sum, program) {
 function bare(text) {
     sub(/^[^ ]*\//, "", text)
     return text
+}
+
+function program_of(text) {
+    sub(/ .*/, "", text)
+    return bare(text)
 }
 
 function learn_command(id, text) {
@@ -124,7 +128,7 @@ function report_workers(id, own, count,    j, pid, up, workers, first, found, cl
         for (up = parent[pid]; owns(id, up) && is_wrapper(up); ) up = parent[up]
         if (is_wrapper(pid) || owns(id, up) || command[pid] == "") continue
         if (!workers++) first = pid
-        if (hands_off(pid)) handoff = harmless(short[pid]); else works = 1
+        if (hands_off(pid)) handoff = harmless(program_of(command[pid])); else works = 1
         if (workers <= 3 && !is_container_client(pid)) found = with(found, print_of(command[pid]))
     }
     for (j = 1; !workers && multiplexers && j <= count; j++) {

@@ -67,9 +67,8 @@ class Docker(Rig):
         super().__init__(fleet, **options)
         self.node, self.flags = Inside(self.server), flags
         # podman and containerd write in these, which a server otherwise shares with the machine.
-        self.server.run(
-            "[ -e /opt/ours ] || { mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /opt && : >/opt/ours; }"
-        )
+        mounts = "mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /opt"
+        self.server.run(f"[ -e /opt/ours ] || {{ {mounts} && : >/opt/ours; }}")
         self.start_engine()
         self.server.run(["sh", "-ec", _IMAGE, self.engine])
 
