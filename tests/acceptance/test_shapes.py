@@ -16,6 +16,7 @@ NAMED = {
     "agent_with_a_crontab",
     "agent_with_a_transient_unit",
     "empty_unit",
+    "unit_that_only_sleeps",
     "unit_that_waits_for_tmux",
     "copy_run_by_hand",
 }

@@ -124,7 +124,7 @@ class Planted:
         self.others[bot.name] = {"servers": self.server.name, "role": "protected", **manager}
 
     def run(self, command):
-        return self.server.run(command, user=self.user, cwd=f"/srv/{self.name}")
+        return self.server.run(command, user=self.user)
 
     def wait_until_up(self):
         wait_until(lambda: all(bot.books for bot in (*self.work, *self.spared)), f"{self.name} to run", 90)

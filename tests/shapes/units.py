@@ -52,10 +52,21 @@ def unit_that_cleans_up(it):
 
 @shape("systemd")
 def unit_that_leaves_its_cgroup(it):
-    """As after `su -`, whose login session is a scope of its own."""
+    """As with cgexec. It is an orphan, and only its environment says where it came from."""
+    it.user, group = "root", f"/sys/fs/cgroup/{it.name}"
+    bot = it.bot(habit="stubborn")
+    move = f"mkdir -p {group}; echo 0 >{group}/cgroup.procs; exec {bot.command}"
+    declare(it, f"/bin/sh -c '( ({move}) & ); exec {it.bot('-main').command}'")
+
+
+@shape("systemd")
+def unit_that_only_sleeps(it):
+    """As after `su -`: the bot has a scope and an environment of its own."""
     it.user = "root"
     bot = it.bot(habit="stubborn")
     declare(it, f"/bin/sh -c 'setsid -f systemd-run --scope {bot.command}; exec sleep infinity'")
+    it.named = "has no process of its own"
+    it.remedy = lambda: it.entry["systemd"].update(match=bot.match)
 
 
 @shape("systemd", "tmux")

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2034,SC2154
+# shellcheck shell=sh disable=SC2030,SC2031,SC2034,SC2154
 # The end of a halt: the results of the controller's own steps, and the retiring of earlier tries.
 #
 # Reads: ks_dir, ks_halt, ks_level and ks_owner. Sets nothing that another file reads.

@@ -110,7 +110,7 @@ ks_list_matches() {
 
 # Fails unless the current daemon is on this server, and can be seen.
 ks_rehearse_presence() {
-    ks_find_hidden_work
+    ks_in "$id" "$ks_protected" || ks_find_hidden_work
     ks_doubt
     ks_get engine_trouble
     if [ -n "$ks_blind$ks_value" ]; then

@@ -24,6 +24,11 @@ function is_wrapper(pid) {
         command[pid] ~ /^([^ ]*\/)?(su|sudo|doas|runuser|tini|dumb-init|timeout|flock|sleep|tail|cat|tee|logger)( |$)/
 }
 
+# How a script that has started its work elsewhere keeps its unit active.
+function keeps_alive(pid) {
+    return bare(command[pid]) ~ /^(sleep inf|tail (.* )?-[fF])/
+}
+
 function is_interpreter(word) {
     return is_shell(word) || word ~ /^([^ ]*\/)?([Pp]ython|pypy|node|bun|deno|java|perl|ruby|php|dotnet)[0-9.js]*$/
 }
@@ -120,7 +125,7 @@ function mentions_multiplexer(pid,    word, text) {
 }
 
 # Workers are the topmost processes that are no wrappers.
-function report_workers(id, own, count,    j, pid, up, workers, first, found, clients, hit, handoff, works) {
+function report_workers(id, own, count,    j, pid, up, workers, first, found, clients, hit, handoff, works, idle) {
     for (j = 1; j <= count; j++) {
         pid = own[j]
         if (is_container_client(pid)) clients = clients " " pid
@@ -135,12 +140,14 @@ function report_workers(id, own, count,    j, pid, up, workers, first, found, cl
         if ((own[j] in multiplexer) || (parent[own[j]] in claim)) works = 1
         else if (mentions_multiplexer(own[j])) handoff = "tmux_or_screen"
     }
+    for (j = 1; !workers && j <= count; j++) if (keeps_alive(own[j])) idle = 1
     if (!first && count) first = own[count]
     put("worker", id, first ? first "/" (uid_of(first) + 0) : "")
     put("new_prints", id, found)
     put("clients", id, clients)
     put("hit", id, hit)
     put("handoff", id, works ? "" : handoff)
+    put("idle", id, works ? "" : idle)
 }
 
 function report_signs(id, own, count,    j, pid, found, server, carriers, pidfile, panes, copies, leftovers) {

@@ -101,7 +101,15 @@ ks_find_hidden_work() {
         ks_get members
         [ -n "$ks_inside$ks_value" ] || { [ "$state" = down ] && [ -z "$ks_multiplexers" ]; } || ks_hidden=empty
     fi
+    ! ks_is_idle || : "${ks_hidden:=empty}"
     [ -z "$ks_hidden" ] || ks_keep_finding hidden "$ks_hidden"
+}
+
+# Its command has run something, and all that is left of it is a `sleep infinity` or the like.
+ks_is_idle() {
+    ks_get idle && [ -n "$ks_value" ] && ks_get containers && [ -z "$ks_value" ] || return 1
+    ks_get command
+    case /${ks_value%% *} in / | */sleep | */tail) return 1 ;; esac
 }
 
 # Sets ks_doubt, if the current daemon may still be at work though none of its processes is left.
