@@ -69,7 +69,9 @@ ks_follow_words() {
         ks_read_lines "ks_consider_$ks_action" "$ks_containers"
         ;;
     esac
-    case $ks_action:$ks_matches:$ks_projects in run:\ *\ *:* | *:\ *\ *) ks_matches= ;; esac
+    # Nothing is stopped on a guess between two containers, or two projects.
+    case $ks_action:$ks_matches in run:\ *\ *) ks_matches= ;; esac
+    case $ks_projects in \ *\ *) ks_matches= ;; esac
     for ks_container in $ks_matches; do ks_keep_finding container "$ks_listed_by:$ks_container"; done
     [ -n "$ks_matches" ] || [ -z "$ks_client" ] || [ "$ks_action:$ks_host" = start: ] || ks_keep_finding hidden container
 }
