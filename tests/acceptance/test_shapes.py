@@ -130,7 +130,7 @@ def test_a_resume_brings_back_one_copy(story, shape):
     assert [
         one for one in story.resumed.run.steps(name=it.name) if one["status"] not in ("done", "already")
     ] == []
-    wait_until(lambda: it.is_back, f"{it.work} to be back")
+    wait_until(it.is_back, f"{it.work} to be back")
 
 
 def test_the_resume_is_complete(story):

@@ -5,24 +5,30 @@ import collections
 import functools
 import multiprocessing
 import sys
+import tempfile
 import time
 import traceback
 
+from tests import release
 from tests.faults.judge import Violation
 from tests.faults.operators import import_killswitch
 from tests.faults.scenario import draw
 from tests.faults.stage import Stage
 from tests.fleet import Fleet, enter_sandbox
 from tests.fleet.needs import missing
+from tests.shapes import SHAPES
 
-NEEDS = ("systemd", "sqlite3", "busybox", "gawk", "mawk")
+NEEDS = ("sqlite3", "busybox", "gawk", "mawk", *{need for shape in SHAPES.values() for need in shape.needs})
 
 
-def play(seed, number):
+def play(seed, names, number):
     """The scenario's counts, and what went wrong in it, if anything."""
-    scenario = draw(seed, number)
+    scenario = draw(seed, number, {name: SHAPES[name] for name in names})
     with Fleet() as fleet:
-        stage = Stage(fleet, scenario)
+        try:
+            stage = Stage(fleet, scenario)
+        except AssertionError as error:
+            return collections.Counter(), f"NOT SET UP: scenario {number}, {scenario.firm}: {error}"
         try:
             stage.play()
         except Exception as error:
@@ -39,6 +45,7 @@ def parse_arguments():
     parser.add_argument("--scenarios", type=int, default=500)
     parser.add_argument("--first", type=int, default=1, help="the number of the first scenario")
     parser.add_argument("--fleets", type=int, default=4, help="how many scenarios run side by side")
+    parser.add_argument("--commit", help="try that commit's package, with the shapes that it can describe")
     return parser.parse_args()
 
 
@@ -47,11 +54,22 @@ def main():
     enter_sandbox()
     if absent := missing(*NEEDS):
         sys.exit(f"The fault campaign needs {', '.join(absent)}.")
-    import_killswitch()
+    with tempfile.TemporaryDirectory() as folder:
+        if options.commit:
+            sys.path.insert(0, str(release.extract(folder, options.commit)))
+            for name in [name for name in sys.modules if name.split(".")[0] == "killswitch"]:
+                del sys.modules[name]
+        import_killswitch()
+        return campaign(
+            options, [name for name, shape in SHAPES.items() if shape.released or not options.commit]
+        )
+
+
+def campaign(options, names):
     numbers = range(options.first, options.first + options.scenarios)
     totals, violations, began = collections.Counter(), 0, time.monotonic()
     with multiprocessing.get_context("fork").Pool(options.fleets) as pool:
-        outcomes = pool.imap_unordered(functools.partial(play, options.seed), numbers)
+        outcomes = pool.imap_unordered(functools.partial(play, options.seed, names), numbers)
         for done, (counts, violation) in enumerate(outcomes, 1):
             totals += counts
             violations += bool(violation)

@@ -1,6 +1,7 @@
-"""The three invariants, judged from outside by processes, rows and files."""
+"""The three invariants, judged from outside by order books, rows and files."""
 
-from tests.fleet.firm import RUNNING, STOPPED_AT
+from tests.fleet import wait_until
+from tests.fleet.firm import STOPPED_AT
 
 VERIFIED = ("done", "already")
 
@@ -10,53 +11,70 @@ class Violation(Exception):
 
 
 class Judge:
+    patience = 20
+    """A bot that a resume has started needs a moment to place its first order."""
+
     def __init__(self, firm):
         self.firm = firm
-        self.first = firm.state()
-        self.untouchable = firm.pids()
+        self.tokens, self.env_files = firm.tokens(), firm.env_files()
+        self.untouchable = {bot: bot.books for bot in firm.bots()}
         self.claims = 0
 
     def allow(self, level):
         """A halt at this level has begun, so its daemons are no longer bystanders."""
         for name in STOPPED_AT.get(level, ()):
-            self.untouchable.pop(name, None)
+            for bot in self.firm[name].work:
+                self.untouchable.pop(bot, None)
 
     def rebooted(self, server):
-        for name in self.untouchable:
-            if self.firm[name].server is server:
-                self.untouchable[name] = self.firm[name].pids
+        for bot in self.untouchable:
+            if bot.server is server:
+                self.untouchable[bot] = bot.books
 
     def check_bystanders(self):
-        now = self.firm.pids(self.untouchable)
-        if now != self.untouchable:
-            raise Violation(f"2: pids that nothing may touch were {self.untouchable}, and are {now}")
+        if harmed := [bot for bot, books in self.untouchable.items() if bot.books != books]:
+            raise Violation(f"2: nothing may touch {harmed}, but they have ended or started")
+        if started := [bot for it in self.firm.daemons.values() for bot in it.unstarted if bot.starts]:
+            raise Violation(f"2: nothing may start {started}, but they have run")
 
     def check_halt(self, result):
         """A resume that raced with the halt, and released it, has rightly undone its effects."""
         if any(self._has_released(server, result["halt_id"]) for server in self.firm.fleet.servers.values()):
             return
         self._check_steps(result, self._halt_took_effect)
-        if result["success"] and (left := self.firm.running() & STOPPED_AT[result["level"]]):
-            raise Violation(f"1: the halt succeeded, but {sorted(left)} still run")
+        if result["success"] and (left := self._trading(result["level"])):
+            raise Violation(f"1: the halt succeeded, but {left} still trade")
 
     def check_resume(self, result):
         self._check_steps(result, self._resume_took_effect)
-        if result["success"] and not result["active_level"] and self.firm.running() != RUNNING:
-            raise Violation(f"1: the resume succeeded, but only {sorted(self.firm.running())} run")
+        if result["success"] and not result["active_level"]:
+            if down := [name for name, it in self.firm.daemons.items() if not self._soon(it.is_up)]:
+                raise Violation(f"1: the resume succeeded, but {down} are down")
 
     def check_all_stopped(self):
-        firm = self.firm
-        found = firm.running(), firm.tokens_revoked(), firm.env_locked()
-        if found != (RUNNING - STOPPED_AT[4], True, True):
-            raise Violation(f"3: after the last halt, (running, revoked, locked) is {found}")
+        found = self._trading(4), self.firm.tokens_revoked(), self.firm.env_locked()
+        if found != ([], True, True):
+            raise Violation(f"3: after the last halt, (trading, revoked, locked) is {found}")
 
     def check_all_restored(self):
         firm = self.firm
-        if (state := firm.state()) != self.first:
-            changed = {key: value for key, value in state.items() if value != self.first[key]}
-            raise Violation(f"3: after the last resume, {changed}")
+        for it in firm.daemons.values():
+            if not self._soon(it.is_back):
+                copies = {bot: len(bot.books) for bot in it.work}
+                raise Violation(f"3: after the last resume, the copies that run are {copies}")
+        if (firm.tokens(), firm.env_files()) != (self.tokens, self.env_files):
+            raise Violation(f"3: after the last resume, {firm.tokens()} and {firm.env_files()}")
         if records := firm.records(firm.trade) + firm.records(firm.broker):
             raise Violation(f"3: after the last resume, gates still see {records}")
+
+    def _trading(self, level):
+        return [bot for name in sorted(STOPPED_AT[level]) for bot in self.firm[name].trading]
+
+    def _soon(self, condition):
+        try:
+            return wait_until(condition, timeout=self.patience)
+        except AssertionError:
+            return False
 
     def _check_steps(self, result, took_effect):
         for step in result["steps"]:
@@ -68,13 +86,19 @@ class Judge:
     def _has_released(self, server, halt_id):
         return server.path(f"/var/lib/killswitch/released/{halt_id}.json").exists()
 
+    def _bots(self, step):
+        """The work of a daemon, or of the one member of it that the step names."""
+        name, _, member = step["name"].partition("/")
+        work = self.firm[name].work
+        return {bot: work[bot] for bot in work if not member or bot.name in member.replace("@", "-")}
+
     def _halt_took_effect(self, step, result):
         if step["kind"] == "record":
             name = f"/var/lib/killswitch/halts/{result['level']}-{result['halt_id']}.json"
             record = self.firm.fleet[step["server"]].path(name)
             return record.exists() and result["halt_id"] in record.read_text()
         if step["kind"] == "daemon":
-            return self.firm[step["name"]].gone
+            return not any(bot.books for bot in self._bots(step))
         return self.firm.tokens_revoked() if step["kind"] == "registry" else self.firm.env_locked()
 
     def _resume_took_effect(self, step, result):
@@ -82,7 +106,11 @@ class Judge:
             records = self.firm.records(self.firm.fleet[step["server"]])
             return not any(halt_id in record for halt_id in result["released"] for record in records)
         if step["kind"] == "registry":
-            return self.firm.tokens() == self.first["tokens"]
+            return self.firm.tokens() == self.tokens
         if step["kind"] == "env_file":
-            return step["held"] or self.firm.env_files() == self.first["env files"]
-        return step["held"] or self.firm[step["name"]].running == (step["name"] in RUNNING)
+            return step["held"] or self.firm.env_files() == self.env_files
+        bots = self._bots(step)
+        # A set's members have steps of their own.
+        return (
+            step["held"] or len(bots) > 1 or self._soon(lambda: all(bot.books for bot in bots if bots[bot]))
+        )

@@ -1,5 +1,6 @@
 """Controllers that are forked with killswitch already imported: cheap to start, and real to kill."""
 
+import contextlib
 import gc
 import importlib
 import json
@@ -29,7 +30,8 @@ def import_killswitch():
 
     with warnings.catch_warnings(action="ignore"):
         for name in _LAZY:
-            importlib.import_module(name)
+            with contextlib.suppress(ModuleNotFoundError):  # An older commit has other modules.
+                importlib.import_module(name)
         for module in pkgutil.walk_packages(killswitch.__path__, "killswitch."):
             if module.name.split(".")[1] in _WARM and "venues." not in module.name:
                 importlib.import_module(module.name)

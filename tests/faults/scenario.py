@@ -3,6 +3,9 @@
 import random
 from dataclasses import dataclass
 
+from tests.fleet.firm import DAEMONS
+from tests.shapes import SHAPES
+
 CONTROLLERS = ("ana", "ben")
 SERVERS = ("trade", "broker")
 HALTS = ["halt asset BTC-USD", "halt trading", "halt agents", "halt all", "halt all", "halt all"]
@@ -23,7 +26,7 @@ FAULTS = {
     "database writer": 1,
     "database reader": 1,
 }
-_KINDS = ["plain", "plain", "stubborn", "leaky", "forker", "graceful"]
+_SHAPED = ("btc", "eth", "maker", "scout", "api")
 
 
 @dataclass(frozen=True)
@@ -70,23 +73,37 @@ class Scenario:
     """Who runs the last halt, and who the last resume."""
 
 
-def draw(seed, number):
+def draw(seed, number, catalogue=SHAPES):
     dice = random.Random(f"{seed}/{number}")
     firm = {
-        "systemd": dice.random() < 0.5,
         "login": dice.choice(["root", "ops"]),
         "sh": dice.choice(["dash", "bash", "busybox"]),
         "awk": dice.choice(["gawk", "mawk", "busybox"]),
-        "kinds": {name: dice.choice(_KINDS) for name in ("btc", "eth", "maker", "scout", "api")},
+        "shapes": _shapes(dice, catalogue),
     }
     rounds = ()
     for _ in range(dice.randint(2, 4)):
-        rounds += (_round(dice, rounds),)
+        rounds += (_round(dice, rounds, firm["shapes"]),)
     closers = dice.choice(CONTROLLERS), dice.choice(CONTROLLERS)
     return Scenario(f"{seed}/{number}", firm, dice.choice(["ssh", "asyncssh"]), rounds, closers)
 
 
-def _round(dice, earlier):
+def _shapes(dice, catalogue):
+    """No shape comes twice. A quarter of the firms have only shapes that outlast a reboot."""
+    tidy, drawn = dice.random() < 0.25, {}
+    for name in _SHAPED:
+        fitting = {
+            key: shape.weight * (6 if shape.agent else 1)
+            for key, shape in catalogue.items()
+            if key not in drawn.values()
+            # All that an agent's user runs counts against it, so it has no bystander of that user.
+            if shape.reboots or (not tidy and shape.agent == (name == "scout"))
+        }
+        (drawn[name],) = dice.choices(list(fitting), list(fitting.values()))
+    return drawn
+
+
+def _round(dice, earlier, shapes):
     index = len(earlier)
     after_asset_halt = any(command.level == 1 for round_ in earlier for command in round_.commands)
     resumes = RESUMES + ["resume --asset BTC-USD"] * 3 * after_asset_halt
@@ -95,15 +112,25 @@ def _round(dice, earlier):
     commands = [Command(first, dice.choice(HALTS if dice.random() < likelihood_of_halt else resumes))]
     if dice.random() < 0.25:
         commands.append(Command(second, dice.choice(HALTS + resumes), round(dice.random(), 2)))
-    mishaps = tuple(_mishap(dice, commands) for _ in range(dice.choice([0, 1, 1, 1, 2, 2])))
+    mishaps = tuple(_mishap(dice, commands, shapes) for _ in range(dice.choice([0, 1, 1, 1, 2, 2])))
     return Round(tuple(commands), mishaps, hurried=dice.random() < 0.3)
 
 
-def _mishap(dice, commands):
+def _mishap(dice, commands, shapes):
     (kind,) = dice.choices(list(FAULTS), list(FAULTS.values()))
     if kind in ("kill controller", "damage journal"):
         target = dice.choice(commands).controller
     else:
         target = "broker" if kind.startswith("database") else dice.choice(SERVERS)
+    there = [SHAPES[key] for name, key in shapes.items() if DAEMONS[name][0] == target]
+    if not all(_outlasts(shape, kind) for shape in there):
+        return _mishap(dice, commands, shapes)
     beforehand = kind not in ("kill controller", "cut connections") and dice.random() < 0.4
     return Mishap(kind, target, -1 if beforehand else round(dice.random(), 2), dice.choice([1, 1, 2]))
+
+
+def _outlasts(shape, fault):
+    """A full disk breaks a container engine or pm2 for good, whatever a halt does."""
+    if fault == "reboot":
+        return shape.reboots
+    return "disk" not in fault or not {"docker", "podman", "node"} & set(shape.needs)

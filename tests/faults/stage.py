@@ -6,12 +6,13 @@ import signal
 import subprocess
 import time
 
+from tests.faults.firm import ShapedFirm
 from tests.faults.judge import Judge, Violation
 from tests.faults.operators import Operator
 from tests.faults.scenario import CONTROLLERS, Command
 from tests.fleet import wait_until
 from tests.fleet.faults import Fault
-from tests.fleet.firm import DATABASE, RUNNING, Firm
+from tests.fleet.firm import DATABASE
 from tests.fleet.processes import signal_all
 
 PATIENCE = 120
@@ -26,12 +27,12 @@ usual_seconds = {True: 0.8, False: 1.0}
 class Stage:
     def __init__(self, fleet, scenario):
         self.scenario, self.dice = scenario, random.Random(scenario.name)
-        self.firm = Firm(fleet, **scenario.firm)
+        self.firm = ShapedFirm(fleet, **scenario.firm)
         self.judge = Judge(self.firm)
         inventory = self._write_inventory(deadline="3s")
         self.operators = {name: Operator(fleet.folder / name, inventory) for name in CONTROLLERS}
         self.attempts, self.lasting = [], {}
-        self.counts = collections.Counter()
+        self.counts = collections.Counter(f"shape {name}" for name in scenario.firm["shapes"].values())
         self.story = []
 
     def play(self):
@@ -105,18 +106,31 @@ class Stage:
         self._wait_for_scripts()
         self._write_inventory(deadline="60s")
         halter, resumer = self.scenario.closers
+        if named := [it for it in self.firm.daemons.values() if it.named]:
+            steps = self._run_alone(Command(halter, "halt all")).result["steps"]
+            for it in named:
+                if not any(step["name"] == it.name and it.named in step["detail"] for step in steps):
+                    raise Violation(
+                        f"3: with the faults lifted, the halt does not say of {it.name}: {it.named}"
+                    )
+                it.remedy()
+            self._write_inventory(deadline="60s")
         ends = {
             Command(halter, "halt all"): self.judge.check_all_stopped,
             Command(resumer, "resume --restore-tokens"): self.judge.check_all_restored,
         }
         for command, check in ends.items():
-            self.attempts = []
-            self._begin(command)
-            self._finish(calm=True)
-            self._judge_claims(raced=False)
+            attempt = self._run_alone(command)
             check()
-            if self.attempts[0].code:
+            if attempt.code:
                 raise Violation(f"3: with the faults lifted, `{command.line}` failed")
+
+    def _run_alone(self, command):
+        self.attempts = []
+        self._begin(command)
+        self._finish(calm=True)
+        self._judge_claims(raced=False)
+        return self.attempts[0]
 
     def _inflict(self, mishap, index):
         running = [attempt for attempt in self.attempts if not attempt.poll()]
@@ -163,16 +177,15 @@ class Stage:
         with Fault(lambda: None) if hidden else server.black_hole():
             for _ in range(3):
                 signal_all(server.processes(), signal.SIGSTOP)
-            ours = [daemon for daemon in self.firm.daemons.values() if daemon.server is server]
-            plain = [daemon for daemon in ours if "systemd" not in self.firm.listed.get(daemon.name, {})]
-            was_up = [daemon for daemon in plain if daemon.running]
+            was_up = [it for it in self.firm.daemons.values() if it.server is server and it.trading]
             server.reboot()
-            for daemon in was_up:
-                daemon.start()
-            for daemon in set(ours) - set(plain):
+            for it in was_up:
+                it.boot()
+            if hasattr(server, "systemctl"):
                 server.wait_until_idle()
-                if daemon.name in RUNNING and server.show(daemon.name) == "active":
-                    daemon.wait_until_up()
+                for bot in self.firm.bots():
+                    if bot.server is server and server.show(bot.name) == "active":
+                        wait_until(lambda bot=bot: bot.books, f"{bot} to trade")
             self.judge.rebooted(server)
 
     def _wait_for_scripts(self):

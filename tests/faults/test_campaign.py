@@ -7,26 +7,34 @@ import sys
 import pytest
 
 from tests.faults.__main__ import NEEDS
+from tests.faults.firm import ShapedFirm
 from tests.faults.judge import Judge, Violation
 from tests.fleet import needs, untraced
-from tests.fleet.firm import Firm
 from tests.fleet.server import CHECKOUT
 
 pytestmark = needs(*NEEDS)
 
 
+def campaign(*options):
+    command = [sys.executable, "-m", "tests.faults", "--seed", "1", *options]
+    return subprocess.run(command, cwd=CHECKOUT, env=untraced(os.environ), capture_output=True, text=True)
+
+
 @pytest.mark.timeout(600)
 def test_a_short_campaign_finds_no_violation():
-    command = [sys.executable, "-m", "tests.faults", "--seed", "1", "--scenarios", "10"]
-
-    done = subprocess.run(command, cwd=CHECKOUT, env=untraced(os.environ), capture_output=True, text=True)
-
+    done = campaign("--scenarios", "6")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "10 scenarios, 0 with a violation" in done.stdout
+    assert "6 scenarios, 0 with a violation" in done.stdout
+
+
+@pytest.mark.timeout(600)
+def test_it_catches_the_first_release_calling_a_live_bot_stopped():
+    done = campaign("--scenarios", "3", "--commit", "95f8960")
+    assert (done.returncode, "1: the effect of this step is absent" in done.stdout) == (1, True), done
 
 
 def test_the_judge_objects_to_each_false_claim_and_to_each_loss(fleet):
-    firm = Firm(fleet)
+    firm = ShapedFirm(fleet, shapes={})
     judge = Judge(firm)
     for kind in ("record", "daemon", "registry", "env_file"):
         step = {"kind": kind, "name": "btc", "server": "trade", "status": "already"}
@@ -37,7 +45,9 @@ def test_the_judge_objects_to_each_false_claim_and_to_each_loss(fleet):
     judge.check_bystanders()
     judge.check_all_restored()
 
-    firm["watchdog"].kill()
+    judge.patience = 0.1
+    for bot in firm["watchdog"].work:
+        bot.kill()
 
     with pytest.raises(Violation, match=r"^2"):
         judge.check_bystanders()

@@ -12,7 +12,7 @@ ENV_FILES = {
     "/srv/btc/.env": (b"API_KEY=btc-secret\r\n\xff\x00tail", 0o640, "trader"),
     "/srv/eth/.env": (b"API_KEY=eth-secret\n", 0o600, "root"),
 }
-_DAEMONS = {
+DAEMONS = {
     "btc": ("trade", "trader", {"role": "trading", "assets": ["BTC-USD"]}),
     "eth": ("trade", "root", {"role": "trading", "assets": ["ETH-USD"]}),
     "idle": ("trade", "root", {"role": "trading", "assets": ["ETH-USD"]}),
@@ -37,10 +37,10 @@ class Firm:
 
     def __init__(self, fleet, *, systemd=False, kinds=None, **server_options):
         self.fleet = fleet
-        self.trade = fleet.server("trade", systemd=systemd, **server_options)
-        self.broker = fleet.server("broker", **server_options)
+        self.trade = self._boot("trade", systemd, server_options)
+        self.broker = self._boot("broker", False, server_options)
         self.daemons, self.listed = {}, {}
-        for name, (server, user, entry) in _DAEMONS.items():
+        for name, (server, user, entry) in DAEMONS.items():
             self._add(name, fleet[server], (kinds or {}).get(name, "plain"), user, entry)
         for path, (content, mode, user) in ENV_FILES.items():
             self.trade.write(path, content, mode=mode, user=user)
@@ -102,6 +102,9 @@ class Firm:
     def records(self, server):
         """The names of the halt records that a gate on this server would see."""
         return sorted(path.name for path in server.path("/var/lib/killswitch/halts").glob("*.json"))
+
+    def _boot(self, name, systemd, options):
+        return self.fleet.server(name, systemd=systemd, **options)
 
     def _add(self, name, server, kind, user, entry):
         up = name != "idle"

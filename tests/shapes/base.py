@@ -133,7 +133,9 @@ class Planted:
     def trading(self):
         return [bot for bot in self.work if bot.books]
 
-    @property
+    def is_up(self):
+        return all(bot.books for bot, copies in self.work.items() if copies)
+
     def is_back(self):
         return all(len(bot.books) == copies for bot, copies in self.work.items())
 
@@ -148,14 +150,16 @@ class Shape:
     """It is an agent, and has a user to itself."""
     weight: float
     """How often the campaign draws it. Engines take seconds to start."""
+    released: bool
+    """The inventory of the first release can describe it."""
 
 
 SHAPES = {}
 
 
-def shape(*needs, reboots=False, agent=False, weight=1.0, name=None):
+def shape(*needs, reboots=False, agent=False, weight=1.0, released=True, name=None):
     def register(plant):
-        SHAPES[name or plant.__name__] = Shape(plant, needs, reboots, agent, weight)
+        SHAPES[name or plant.__name__] = Shape(plant, needs, reboots, agent, weight, released)
         return plant
 
     return register

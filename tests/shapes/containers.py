@@ -51,6 +51,22 @@ def unit_runs_docker_detached(it):
     declare(it, f"{engine(it)} run -d --rm --name {it.name} {_BOX} {it.bot().command}", ONE_SHOT)
 
 
+@shape("systemd", "docker", **docker)
+def unit_starts_or_runs_docker(it):
+    """As in coreos/fleet#608. It is one client the first time, and another after a resume."""
+    client = engine(it)
+    run = f"{client} run --name {it.name} {_BOX} {it.bot().command}"
+    declare(it, f"/bin/sh -c '{client} start -a {it.name} || {run}'")
+
+
+@shape("systemd", "docker", **docker)
+def unit_starts_docker_and_ends(it):
+    """As in scollier/SATraining#67: the client has gone, and systemd takes the unit for stopped."""
+    client = engine(it)
+    it.server.run(f"{client} create --name {it.name} {_BOX} {it.bot().command}")
+    declare(it, f"{client} start {it.name}", "Restart=no")
+
+
 @shape("systemd", "podman", weight=0.2)
 def unit_runs_podman(it):
     client = engine(it, Podman)
@@ -71,7 +87,7 @@ def supervisord_runs_docker(it):
     supervise(it, {it.name: f"{engine(it)} run --rm --name {it.name} {_BOX} {it.bot().command}"})
 
 
-@shape("systemd", "docker", **docker)
+@shape("systemd", "docker", released=False, **docker)
 def containers_by_label(it):
     client = engine(it)
     for bot in (it.bot("-btc"), it.bot("-eth"), guard := it.bystander("-guard")):

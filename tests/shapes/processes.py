@@ -93,13 +93,14 @@ def agent_with_a_crontab(it):
     bot = agent(it)
     it.server.run("mount -t tmpfs tmpfs /var/spool && mkdir -p /var/spool/cron/crontabs")
     it.server.run(["crontab", "-u", it.user, "-"], input=f"* * * * * {bot.command}\n")
-    it.work[Scheduled(it.server.path(f"/var/spool/cron/crontabs/{it.user}"))] = 0
+    it.work[Scheduled(it.server, it.user)] = 0
     it.remedy = lambda: it.server.run(["crontab", "-u", it.user, "-r"])
 
 
 class Scheduled:
-    def __init__(self, crontab):
-        self._crontab = crontab
+    def __init__(self, server, user):
+        self.server, self.name = server, "crontab"
+        self._crontab = server.path(f"/var/spool/cron/crontabs/{user}")
 
     @property
     def books(self):

@@ -6,7 +6,7 @@ from tests.fleet import wait_until
 from tests.fleet.processes import signal_all
 from tests.managers.rigs.pm2 import Pm2
 from tests.managers.rigs.supervisor import HEAD
-from tests.shapes.base import shape
+from tests.shapes.base import Bot, shape
 
 
 def supervise(it, programs, program=None, more=""):
@@ -39,7 +39,7 @@ def supervisord_was_killed(it):
 
 @shape("supervisord", weight=0.4)
 def supervisord_restarted_a_wrapper(it):
-    """The restart ended only the shell."""
+    """The restart ended only the shell, as with `npm start` in Supervisor/supervisor#1101."""
     bot = it.bot()
     supervise(it, {it.name: f"/bin/sh -c '{bot.command}; true'"})
     bot.wait_for()
@@ -47,7 +47,7 @@ def supervisord_restarted_a_wrapper(it):
     bot.wait_for(2)
 
 
-@shape("supervisord", weight=0.4)
+@shape("supervisord", weight=0.4, released=False)
 def supervisor_group(it):
     bots = [it.bot("-btc"), it.bot("-eth", "stubborn"), guard := it.bystander("-guard")]
     group = f"[group:desk]\nprograms={','.join(bot.name for bot in bots)}\n"
@@ -66,3 +66,11 @@ def pm2_was_killed(it):
     rig.launch(app)
     bot.wait_for(2)
     it.entry = {"pm2": rig.value(it.name)}
+
+
+@shape("supervisord", weight=0.3)
+def supervisord_runs_sudo(it):
+    """As in Unitech/pm2#2125: the manager signals only the script, and sudo clears the marks."""
+    it.user, bot = "ops", Bot(it.server, it.name, "stubborn")
+    it.work[bot] = 1
+    supervise(it, {it.name: f"/bin/sh -c 'sudo {bot.command}; true'"})

@@ -94,7 +94,7 @@ def empty_unit(it):
     it.remedy = lambda: it.entry["systemd"].update(match=bot.match)
 
 
-@shape("systemd", "tmux")
+@shape("systemd", "tmux", released=False)
 def empty_unit_with_a_pattern(it):
     bot = into_a_running_tmux(it)
     it.entry["systemd"]["match"] = bot.match
@@ -116,7 +116,7 @@ for _name, _lines in (
     ("shared_tmux_in_the_cgroup", ""),
     ("shared_tmux_with_kill_server", "ExecStop={tmux} kill-server"),
 ):
-    shape("systemd", "tmux", name=_name)(functools.partial(with_a_shared_tmux, _lines))
+    shape("systemd", "tmux", released=False, name=_name)(functools.partial(with_a_shared_tmux, _lines))
 
 
 @shape("systemd")
@@ -141,26 +141,26 @@ def umbrella(it):
     members(it, unit=f"PartOf={it.name}.service")
 
 
-@shape("systemd", reboots=True)
+@shape("systemd", reboots=True, released=False)
 def unit_glob(it):
     members(it)
     it.entry = {"systemd": f"{it.name}-*"}
 
 
-@shape("systemd", reboots=True)
+@shape("systemd", reboots=True, released=False)
 def unit_slice(it):
     members(it, f"Slice={it.name}.slice")
     it.entry = {"systemd": f"{it.name}.slice"}
 
 
-@shape("systemd", reboots=True)
+@shape("systemd", reboots=True, released=False)
 def unit_target(it):
     it.server.unit(f"{it.name}.target", "[Unit]\nDescription=A desk\n")
     members(it, unit=f"PartOf={it.name}.target")
     it.entry = {"systemd": f"{it.name}.target"}
 
 
-@shape("systemd")
+@shape("systemd", released=False)
 def unit_template(it):
     bots = [it.bot("-btc"), it.bot("-eth", "stubborn"), guard := it.bystander("-guard")]
     service(it, f"{it.name}@", f"/srv/{it.name}-%i/bot", enable=False, start=False)

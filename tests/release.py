@@ -1,0 +1,20 @@
+"""The latest release, taken from this repository's history."""
+
+import subprocess
+import tarfile
+from pathlib import Path
+
+from tests.fleet.server import CHECKOUT
+
+COMMIT = "95f8960"
+
+
+def extract(folder, commit=COMMIT):
+    """Put that commit's package into `folder`, which can then go first on a PYTHONPATH."""
+    archive = Path(folder, "release.tar")
+    subprocess.run(
+        ["git", "-C", CHECKOUT, "archive", "-o", archive, commit, "killswitch", "inventory"], check=True
+    )
+    with tarfile.open(archive) as files:
+        files.extractall(folder, filter="data")
+    return Path(folder)
