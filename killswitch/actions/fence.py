@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from killswitch.inventory import Fence, Inventory, Server
 
 _PAUSE = 0.5
-_LAST_LOOK = 2.0
+LAST_LOOK = 2.0
 """The time that `verify` always has, even if `run` used it all: the power may be off all the same."""
 
 Runner = Callable[[str, float], Awaitable[Ran]]
@@ -38,7 +38,7 @@ async def _fence(commands: "Fence", run: Runner) -> tuple[Status, str]:
     ran = await run(commands.run, commands.timeout)
     complaint = "" if ran.ok else f"run {ran.explain()}; "
     while True:
-        seen = await run(commands.verify, max(until - time.monotonic(), _LAST_LOOK))
+        seen = await run(commands.verify, max(until - time.monotonic(), LAST_LOOK))
         if seen.ok:
             return Status.DONE, f"{complaint}verify confirms that the server is fenced"
         # Powering off takes a while, but only a fence that was accepted is worth waiting for.

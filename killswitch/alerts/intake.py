@@ -174,7 +174,7 @@ class NoticeLimiter:
 
 
 _ANSWER_WITHIN = 3.0  # PagerDuty gives up after five seconds.
-_NAMELESS_FOR = 300.0
+NAMELESS_FOR = 300.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,7 +231,7 @@ class Intake:
                 released = await asyncio.wait_for(self._released(switch), 1)
             for key in nameless:
                 claim = self._firings.get(key)
-                if claim and (claim.halt_id in released or time.time() - claim.seen > _NAMELESS_FOR):
+                if claim and (claim.halt_id in released or time.time() - claim.seen > NAMELESS_FOR):
                     over.append(key)
         for decision in decisions if source.kind == "generic" else ():
             if decision.alert.harmless == RESOLVED:

@@ -17,7 +17,7 @@ from killswitch.inventory.fields import duration
 from killswitch.model import Level, UsageError
 from killswitch.report.lines import Line, Tone, halt_words, short_path
 from killswitch.report.result import preview_lines
-from killswitch.switch import requests
+from killswitch.switch import guards, requests
 from killswitch.text import printable
 
 _WATCH = 3.0
@@ -134,12 +134,8 @@ def _run(run: Invocation, asked: Drill, yes: bool) -> DrillResult:
         return run.drive(lambda interrupt: run_drill(asked, interrupt, on_stage))
 
 
-def _takes_pin(asked: Drill) -> bool:
-    return asked.halt.level >= Level.AGENTS and asked.inventory.pin_hash not in (None, "none")
-
-
 def _pin_to_try(run: Invocation, asked: Drill) -> str | None:
-    return run.pin([Line("Type the PIN to try it, or just press Enter.")]) if _takes_pin(asked) else None
+    return run.pin([Line("Type the PIN to try it, or just press Enter.")]) if guards.asks_for_pin(asked.inventory, asked.halt.level) else None
 
 
 def _consent(run: Invocation, asked: Drill, yes: bool) -> Drill:
@@ -155,10 +151,10 @@ def _consent(run: Invocation, asked: Drill, yes: bool) -> Drill:
         if run.interactive:
             run.prompts.show(preview_lines(level, plan.make(inventory, asked.halt).steps(), roles))
         run.confirm("Really halt, and then resume?")
-    pin, phrase = run.pin() if _takes_pin(asked) else None, asked.phrase
+    pin, phrase = run.pin() if guards.asks_for_pin(asked.inventory, asked.halt.level) else None, asked.phrase
     if level is Level.ALL and phrase is None:
         phrase = run.ask(f"Type {printable(inventory.confirmation)}: ")
-    if (_takes_pin(asked) and pin is None) or (level is Level.ALL and phrase is None):
+    if (guards.asks_for_pin(asked.inventory, asked.halt.level) and pin is None) or (level is Level.ALL and phrase is None):
         run.screen.say("With no terminal, the PIN comes from KILLSWITCH_PIN and the phrase from --confirm.")
     return replace(asked, pin=pin, phrase=phrase)
 

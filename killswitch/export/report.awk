@@ -15,6 +15,8 @@ function take(call, event, number,    fact, i) {
         give(call, number, $5, decoded($7), $6 == "1")
     } else if (event == "member" && NF >= 9 && $6 ~ /^(done|already)$/) {
         MEMBERS[call, number] = listed(MEMBERS[call, number] "", decoded($5))
+    } else if (event == "member" && NF >= 9 && $6 ~ /^(failed|unknown)$/) {
+        FAILED_MEMBERS[call, number] = listed(FAILED_MEMBERS[call, number] "", decoded($5))
     } else if (event == "spared" && GATED[JOB[call], number]) {
         give(call, number, "spared", "left running: its gate refuses the asset", 1)
     } else if (event == "unsaved" && ((JOB[call], number) in KIND)) {
@@ -111,6 +113,9 @@ function judge(call, number, kind, name, status, detail) {
         ((call, number) in UNSAVED ? " (unsaved note" UNSAVED[call, number] ")" : ""))
     if (status == "spared") { SPARED[name] = 1; note("SPARED", name, detail); return }
     DUE[kind]++
+    if (status ~ /^(done|already)$/ && ((call, number) in FAILED_MEMBERS)) {
+        status = "failed"; detail = "not stopped: " FAILED_MEMBERS[call, number]
+    }
     if (status == "done" || status == "already") {
         if ((call, number) in UNMATCHED) { MISSED++; note("NO MATCH", name, detail); return }
         if ((call, number) in MEMBERS) detail = "members: " MEMBERS[call, number] (detail == "" ? "" : "; " detail)

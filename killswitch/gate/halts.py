@@ -10,7 +10,7 @@ DEFAULT_DIR = "/var/lib/killswitch"
 
 _TITLES = {1: "asset halt", 2: "trading halt", 3: "agent freeze", 4: "full stop"}
 _LARGEST = 1 << 24
-_CACHED = 256
+CACHED = 256
 
 # O_PATH needs no read permission on the folder itself. macOS lacks it.
 _FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
@@ -152,7 +152,7 @@ def _parse(data: bytes) -> _HaltRecord:
     if not (isinstance(assets, list) and assets and all(isinstance(a, str) and a.strip() for a in assets)):
         assets = None
     reason, actor, at = (str(fields.get(key) or "") for key in ("reason", "actor", "started_at"))
-    if len(_parsed) >= _CACHED:
+    if len(_parsed) >= CACHED:
         _parsed.clear()
     record = _parsed[data] = _HaltRecord(assets, reason, actor, at)
     return record

@@ -10,7 +10,7 @@ from killswitch.gate import files
 
 LONGEST = 100 * 365 * 86400
 _FAR_FUTURE = 1e11
-_SETTLED = 2.0
+SETTLED = 2.0
 
 
 class HandsOffEntry(namedtuple("HandsOffEntry", "entity reason locked_at locked_until")):
@@ -82,7 +82,7 @@ class LockRegistry:
         if stamp == known_stamp:
             return locks
         # Two writes within one tick of the file system's clock can share a stamp, so only an old one is kept.
-        settled = time.time() - status.st_ctime > _SETTLED
+        settled = time.time() - status.st_ctime > SETTLED
         data = files.read(self.path)
         if data != known_data:
             try:

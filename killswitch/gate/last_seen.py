@@ -13,7 +13,7 @@ from killswitch.gate import files
 
 KEPT_DAYS = 7
 _EVERY = 60.0
-_CACHED = 4096
+CACHED = 4096
 
 _noted: dict[tuple[str, str], float] = {}
 
@@ -23,7 +23,7 @@ def note(folder: str, session_id: str) -> None:
     now = time.monotonic()
     if now < _noted.get((folder, session_id), now):
         return
-    if len(_noted) >= _CACHED:
+    if len(_noted) >= CACHED:
         _noted.clear()
     _noted[folder, session_id] = now + _EVERY
     with contextlib.suppress(OSError):

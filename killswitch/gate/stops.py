@@ -15,9 +15,9 @@ from killswitch.gate import files
 from killswitch.gate.errors import StopInterrupt
 
 DEEPEST = 50
-_CACHED = 4096
+CACHED = 4096
 
-_BLOCK = 1 << 16
+BLOCK = 1 << 16
 
 
 class StopAck(namedtuple("StopAck", "source session_id reason timestamp")):
@@ -71,7 +71,7 @@ class Stops:
         data = files.read(path)
         if data is None:
             return []
-        if len(self._chains) >= _CACHED:
+        if len(self._chains) >= CACHED:
             self._chains.clear()
         chain = self._chains[name] = _parse_chain(path, data)
         return chain
@@ -137,7 +137,7 @@ def last_acks(path: str, limit: int) -> list[dict[str, object]]:
 def _lines_backwards(log: BufferedReader) -> Iterator[bytes]:
     end, unfinished = log.seek(0, os.SEEK_END), b""
     while end:
-        start = log.seek(max(end - _BLOCK, 0))
+        start = log.seek(max(end - BLOCK, 0))
         unfinished, *lines = (log.read(end - start) + unfinished).split(b"\n")
         yield from reversed(lines)
         end = start

@@ -207,11 +207,11 @@ ROUND = 1.0
 _IDLE_LOOKS = 4
 """Servers read in each round that no halt covers. Another controller's halt is found on any that has it."""
 _LEAST_LOOKS = 50
-_IDLE_JOURNAL = 5
+IDLE_JOURNAL = 5
 """With no halt in sight, the journal is read once in this many rounds."""
-_LACKING = 1.5
+LACKING = 1.5
 """The other servers may be about to say that a halt which this one lacks was released."""
-_ON_ITS_WAY = 3.0
+ON_ITS_WAY = 3.0
 """More, for a halt that is newer than the connection: a cold command takes a while to reach every server."""
 _UNWRITABLE = 60.0
 _AT_WORK = "! ks_is_busy halting || ks_emit halting"
@@ -259,7 +259,7 @@ class Enforcer:
                 began = self._clock()
                 if looks := [self._spawn(self._look(name)) for name in self._choose()]:
                     await asyncio.wait(looks, timeout=ROUND / 2)
-                await self._review(read_journal=rounds % _IDLE_JOURNAL == 0)
+                await self._review(read_journal=rounds % IDLE_JOURNAL == 0)
                 for name, watch in self._watches.items():
                     self._judge(name, watch)
                 rounds += 1
@@ -335,7 +335,7 @@ class Enforcer:
         wanted: Wanted = self._wanted.get(name, [])
         wanted = wanted and binding(wanted, seen.folder, self._folders)
         now, absent = self._clock(), [halt.id for halt, _ in wanted if halt.id not in seen.folder.halts]
-        since, watch.judged = now + (_ON_ITS_WAY if watch.judged else 0.0), True
+        since, watch.judged = now + (ON_ITS_WAY if watch.judged else 0.0), True
         watch.lacking = {halt_id: watch.lacking.get(halt_id, since) for halt_id in absent}
         watch.sent.intersection_update(absent)
         busy = seen.busy or self._reapplier.is_at_work(name)
@@ -364,9 +364,9 @@ class Enforcer:
         """Until some server has it, a halt may be waiting for its `before` hooks."""
         hooks = self._context.inventory.hooks.values()
         if any(halt.id in folder.halts for folder in self._folders.values()):
-            return _LACKING
+            return LACKING
         first = (hook.timeout for hook in hooks if hook.when == "before" and hook.level <= halt.level)
-        return _LACKING + max(first, default=0.0)
+        return LACKING + max(first, default=0.0)
 
     def _reapply(self, orders: Wanted, *, returned: bool) -> None:
         self._spawn(self._reapplier.reapply(orders, self._venues_of, returned=returned))

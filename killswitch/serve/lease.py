@@ -14,9 +14,9 @@ from killswitch.text import seconds
 
 _RENEWALS = 5
 """In each lease, so that a restart has four fifths of it."""
-_LONGEST_PAUSE = 10.0
+LONGEST_PAUSE = 10.0
 _RETRY_PAUSE = 0.2
-_LEAVING = 5.0
+LEAVING = 5.0
 
 
 class Leases:
@@ -55,7 +55,7 @@ class Leases:
                 continue
             if armed is not told:
                 self._tell(server, duration, told := armed)
-            await asyncio.sleep(min(duration / _RENEWALS, _LONGEST_PAUSE))
+            await asyncio.sleep(min(duration / _RENEWALS, LONGEST_PAUSE))
 
     async def _clear(self, server: Server) -> None:
         """The lease may have been taken out of the inventory while `serve` was down."""
@@ -68,13 +68,13 @@ class Leases:
             return Outcome(error="it has left") if self._over else await self._kept.ask(server, job)
 
     async def _leave(self, server: Server) -> None:
-        job = replace(self._lease(server).leave_job(), timeout=_LEAVING)
+        job = replace(self._lease(server).leave_job(), timeout=LEAVING)
         try:
             # Jobs run side by side there, and a watcher that was still starting would be missed.
-            async with asyncio.timeout(_LEAVING), self._turns[server.name]:
+            async with asyncio.timeout(LEAVING), self._turns[server.name]:
                 outcome = await self._context.fleet.run(server, job)
         except TimeoutError:
-            outcome = Outcome(error=f"no answer within {seconds(_LEAVING)}")
+            outcome = Outcome(error=f"no answer within {seconds(LEAVING)}")
         if outcome.error:
             event, text = "lease_failed", f"is not disarmed, so expect a halt there: {outcome.error}"
         elif _said(outcome, "shared"):

@@ -20,6 +20,7 @@ from killswitch.serve.enforce import Enforcer
 from killswitch.serve.lease import Leases
 from killswitch.serve.runs import Activity, Tasks
 from killswitch.serve.socket_server import SocketServer
+from killswitch.serve.watchdog import Watchdog
 from killswitch.serve.web import server as web
 from killswitch.switch import KillSwitch
 from killswitch.switch.context import Context
@@ -41,6 +42,7 @@ class Service:
     """It serves one inventory, on the private socket and over HTTP."""
 
     def __init__(self, inventory: Inventory, say: Callable[[str], None]) -> None:
+        self._watchdog = Watchdog()
         self.say = say
         self.activity = Activity()
         self.tasks = Tasks(say)
@@ -74,6 +76,7 @@ class Service:
             await self._start_web()
             await self._preload()
             self._runtime.start()
+            self.tasks.spawn(self._watchdog.run())
             watching = self.tasks.spawn(self._watch(reload))
             await stop.wait()
             watching.cancel()

@@ -25,6 +25,11 @@ def needs_pin(inventory: Inventory, level: Level) -> bool:
     return level >= Level.AGENTS and inventory.pin_hash != "none"
 
 
+def asks_for_pin(inventory: Inventory, level: Level) -> bool:
+    """Whether to ask a person for the PIN. With no hash, no answer could be right."""
+    return needs_pin(inventory, level) and inventory.pin_hash is not None
+
+
 def needs_phrase(level: Level) -> bool:
     """Whether halting at this level takes the confirmation phrase."""
     return level is Level.ALL

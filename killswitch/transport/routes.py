@@ -58,7 +58,7 @@ _HOP = re.compile(r"(?:ssh://)?(?:(.+)@)?(?:\[([^]]+)\]|([^:@]+))(?::([0-9]{1,5}
 # The way to write ProxyJump before it existed. Taken for one, it shares the bastion and checks its key.
 _PLAIN_PROXY = re.compile(r"ssh(?: -q)?(?: (\w[\w.@-]*))? -W (?:%h|\[%h\]):%p(?: -q)?(?(1)| (\w[\w.@-]*))")
 _MOST_HOPS = 8
-_LEAST_READING_TIME = 5.0  # Every server waits on this one reading, so no short deadline may fail it.
+LEAST_READING_TIME = 5.0  # Every server waits on this one reading, so no short deadline may fail it.
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,7 @@ class Routes:
         return SshTarget(request, None, options, config.account, self._files)
 
     async def _read_config(self, timeout: float) -> SshConfig:
-        turn = LoginTurn(self._queue, max(timeout, _LEAST_READING_TIME))
+        turn = LoginTurn(self._queue, max(timeout, LEAST_READING_TIME))
         turn.expect("ssh_config could not be read", "is the home folder on a disk that hangs?")
         return await turn.run(in_thread(lambda: SshConfig(LocalUser.current(), self._config_file)))
 

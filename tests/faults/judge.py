@@ -47,9 +47,9 @@ class Judge:
 
     def check_resume(self, result):
         self._check_steps(result, self._resume_took_effect)
-        if result["success"] and not result["active_level"]:
-            if down := [name for name, it in self.firm.daemons.items() if not self._soon(it.is_up)]:
-                raise Violation(f"1: the resume succeeded, but {down} are down")
+        due = self.firm.daemons.values() if result["success"] and not result["active_level"] else ()
+        if down := [it.name for it in due if not self._soon(it.is_up)]:
+            raise Violation(f"1: the resume succeeded, but {down} are down")
 
     def check_all_stopped(self):
         found = self._trading(4), self.firm.tokens_revoked(), self.firm.env_locked()

@@ -1,14 +1,17 @@
 import pytest
 
+from killswitch.inventory.sections.managers import MANAGERS
 from tests.fleet import Fleet, require
 from tests.managers.contract import Contract, play
 from tests.managers.rigs.base import Command, Process, Systemd
 from tests.managers.rigs.containers import Docker, Podman
+from tests.managers.rigs.kubernetes import Kubernetes
 from tests.managers.rigs.launchd import Launchd
 from tests.managers.rigs.pm2 import Pm2
 from tests.managers.rigs.supervisor import Supervisor
+from tests.managers.rigs.template import Template
 
-RIGS = (Process, Command, Systemd, Supervisor, Pm2, Launchd, Docker, Podman)
+RIGS = (Process, Command, Systemd, Supervisor, Pm2, Launchd, Docker, Podman, Template)
 
 
 @pytest.fixture(scope="module", params=RIGS, ids=lambda rig: rig.__name__.lower())
@@ -16,8 +19,14 @@ def story(request, tmp_path_factory):
     require("systemd" if request.param is Systemd else "fleet")
     with Fleet() as fleet, pytest.MonkeyPatch.context() as patch:
         patch.setenv("KILLSWITCH_STATE_DIR", str(tmp_path_factory.mktemp("state")))
-        yield play(Launchd(fleet, patch) if request.param is Launchd else request.param(fleet))
+        yield play(request.param(fleet, patch) if request.param in (Launchd, Template) else request.param(fleet))
 
 
 class TestContract(Contract):
     pass
+
+
+def test_every_manager_has_a_rig():
+    """`make test-kubernetes` runs the contract on the last one."""
+    rigged = {rig.key for rig in (*RIGS, Kubernetes) if rig is not Template}
+    assert rigged == {manager.kind for manager in MANAGERS}

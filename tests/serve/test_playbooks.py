@@ -3,6 +3,7 @@ import os
 import plistlib
 import re
 import subprocess
+import time
 import urllib.request
 from pathlib import Path
 
@@ -12,6 +13,22 @@ from tests.serve.rig import entry, records, write_inventory
 
 PLAYBOOKS = Path(__file__).parents[2] / "playbooks/serve"
 INVENTORY = "/etc/killswitch/killswitch.yaml"
+
+
+@needs("systemd")
+def test_systemd_restarts_a_wedged_serve_and_leaves_a_sound_one(fleet):
+    host = fleet.server("host", systemd=True)
+    host.write(INVENTORY, "version: 1\nname: test\nservers: {host: {local: true}}\nregistries: none\n")
+    host.write("/etc/killswitch/serve.env", "KILLSWITCH_STATE_DIR=/srv/state\n")
+    unit = (PLAYBOOKS / "killswitch.service").read_text().replace("WatchdogSec=30", "WatchdogSec=4\nNice=-10")
+    host.unit("killswitch.service", unit.replace("/usr/local/bin/killswitch", str(COMMAND)))
+    assert [path for path in host.path("/srv/state").rglob("*") if path.is_socket()], "ready too early"
+
+    first = host.show("killswitch", "MainPID")
+    time.sleep(6)
+    assert host.show("killswitch", "MainPID") == first
+    host.run(f"kill -STOP {first}")
+    wait_until(lambda: host.show("killswitch", "MainPID") not in ("0", first), "a restart", 60)
 
 
 @needs("systemd")

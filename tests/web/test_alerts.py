@@ -140,7 +140,7 @@ def test_an_alert_with_no_id_is_a_duplicate_only_briefly_and_until_a_resume(rig,
     assert [rig.alert(nameless, "any").status for _ in range(2)] == [202, 200]
     resume(rig)
     assert rig.alert(nameless, "any").status == 202
-    monkeypatch.setattr(intake, "_NAMELESS_FOR", 0)
+    monkeypatch.setattr(intake, "NAMELESS_FOR", 0)
     assert rig.alert(nameless, "any").status == 202
 
 

@@ -195,12 +195,12 @@ def test_the_state_never_offers_a_reading_from_before_a_halt_or_long_ago(rig, mo
     assert (overtaken["active_level"], overtaken["fleet"].get("daemons")) == (1, None)
     assert labels(rig.state())["btc-bot"].startswith("halted")
     assert [entry["reason"] for entry in rig.state("recent")["recent"]["entries"]] == ["spread"]
-    monkeypatch.setattr(overview, "_SLACK", -3600)
+    monkeypatch.setattr(overview, "SLACK", -3600)
     assert rig.api("state").json["fleet"] == {"current": False, "age": None, "error": None}
 
 
 def test_a_reading_does_not_vouch_for_a_halt_made_since_without_serve(rig, monkeypatch):
-    monkeypatch.setattr("killswitch.serve.web.overview._PAUSE", 600)
+    monkeypatch.setattr("killswitch.serve.web.overview.PAUSE", 600)
     assert rig.start(daemons=GHOST).state()["fleet"]["success"]
     KillSwitch.from_file(str(rig.path)).halt(Level.TRADING)
     state = rig.api("state").json
@@ -209,7 +209,7 @@ def test_a_reading_does_not_vouch_for_a_halt_made_since_without_serve(rig, monke
 
 
 def test_the_state_follows_another_controller(rig, monkeypatch):
-    monkeypatch.setattr("killswitch.serve.web.overview._PAUSE", 0.1)
+    monkeypatch.setattr("killswitch.serve.web.overview.PAUSE", 0.1)
     rig.start().api("halt", {"level": 1, "assets": ["BTC-USD"]})
     monkeypatch.setenv("KILLSWITCH_STATE_DIR", str(rig.folder / "laptop"))
     laptop = KillSwitch.from_file(str(rig.path))

@@ -108,7 +108,7 @@ def test_cookies_and_headers_are_as_strict_as_the_connection_allows(rig, tls, wa
 @needs("openssl")
 @pytest.mark.parametrize("secure", [False, True], ids=["half-a-request", "no-handshake"])
 def test_slow_clients_make_room_for_a_real_alert(rig, tls, connect, monkeypatch, secure):
-    monkeypatch.setattr(listener, "_MOST_CONNECTIONS", 16)
+    monkeypatch.setattr(listener, "MOST_CONNECTIONS", 16)
     rig.start(serve={"tls": tls} if secure else {})
     slow = [connect(b"" if secure else b"POST /alerts/prom HTTP/1.1\r\nHost:") for _ in range(60)]
     assert rig.alert(group(alert())).status == 202
@@ -118,7 +118,7 @@ def test_slow_clients_make_room_for_a_real_alert(rig, tls, connect, monkeypatch,
 
 
 def test_a_silent_client_is_dropped_in_time_but_an_operators_slow_halt_is_not(rig, connect, monkeypatch):
-    monkeypatch.setattr(listener, "_PROBATION", 0.5)
+    monkeypatch.setattr(listener, "PROBATION", 0.5)
     rig.start(hooks={"slow": {"level": "trading", "run": "sleep 1"}})
     silent = connect()
     assert rig.api("halt", {"level": 2}).status == 200
@@ -126,7 +126,7 @@ def test_a_silent_client_is_dropped_in_time_but_an_operators_slow_halt_is_not(ri
 
 
 def test_bodies_that_await_their_signature_share_a_budget_and_the_largest_goes(rig, connect, monkeypatch):
-    monkeypatch.setattr(listener, "_MOST_UNPROVEN_BYTES", 100_000)
+    monkeypatch.setattr(listener, "MOST_UNPROVEN_BYTES", 100_000)
     head = b"POST /alerts/pd HTTP/1.0\r\nX-PagerDuty-Signature: v1=0\r\nContent-Length: 999999\r\n\r\n"
     rig.start()
     large, small = connect(head + b" " * 90_000), connect(head + b" " * 20_000)

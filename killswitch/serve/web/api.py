@@ -17,6 +17,7 @@ from killswitch.serve.web import auth
 from killswitch.serve.web.auth import holder
 from killswitch.serve.web.context import DISK_PATIENCE, STATE, AppState, Form, Rejection, read_form, reply
 from killswitch.serve.web.overview import answer_question, read_questions, report, shown
+from killswitch.switch import guards
 from killswitch.threads import in_thread
 
 routes = web.RouteTableDef()
@@ -245,7 +246,7 @@ async def resume(request: web.Request, operator: str) -> web.Response:
     to = None if form.to is None else Level.parse(form.to)
     act = partial(context.service.activity.resume, switch, to=to, **form.model_dump(exclude={"to", "pin"}))
     result = await _attempt(context, operator, form.pin, act)
-    due = switch.needs_pin(result.level) or (form.restore_tokens and switch.needs_pin(Level.ALL))
+    due = guards.resume_needs_pin(switch.inventory, result.level, form.restore_tokens)
     return _answer(result, needs_pin=due)
 
 

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 
 from killswitch.inventory.sections.serve import Address
 
-_MOST_CONNECTIONS = 256
-_MOST_UNPROVEN_BYTES = 16 * 1024 * 1024
-_PROBATION = 15.0
+MOST_CONNECTIONS = 256
+MOST_UNPROVEN_BYTES = 16 * 1024 * 1024
+PROBATION = 15.0
 
 
 def listening(address: Address) -> socket.socket:
@@ -46,7 +46,7 @@ class Listener:
     def __init__(self) -> None:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # The rest are for SSH: a flood here must not cost a halt its servers.
-        self._room = _MOST_CONNECTIONS if descriptors < 0 else min(_MOST_CONNECTIONS, descriptors // 4)
+        self._room = MOST_CONNECTIONS if descriptors < 0 else min(MOST_CONNECTIONS, descriptors // 4)
         self._peers: dict[int, Peer] = {}
         self._handshakes: set[asyncio.Task[None]] = set()
 
@@ -102,7 +102,7 @@ class Listener:
         """Note how much body is held for a signature that is not checked yet. The heaviest goes first."""
         if peer:
             peer.unproven_bytes = size
-        if size and sum(one.unproven_bytes for one in self._peers.values()) > _MOST_UNPROVEN_BYTES:
+        if size and sum(one.unproven_bytes for one in self._peers.values()) > MOST_UNPROVEN_BYTES:
             self._evict(max(self._peers.values(), key=lambda one: one.unproven_bytes))
 
     def _take(
@@ -128,9 +128,9 @@ class Listener:
 
     async def _sweep(self) -> None:
         while True:
-            await asyncio.sleep(_PROBATION / 5)
+            await asyncio.sleep(PROBATION / 5)
             for peer in list(self._peers.values()):
-                if not peer.trusted and time.monotonic() - peer.since > _PROBATION:
+                if not peer.trusted and time.monotonic() - peer.since > PROBATION:
                     self._evict(peer)
 
     def _evict_oldest(self) -> None:

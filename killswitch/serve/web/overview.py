@@ -14,7 +14,7 @@ from killswitch.switch import KillSwitch
 from killswitch.text import printable
 from killswitch.threads import in_thread
 
-_PAUSE = 3.0
+PAUSE = 3.0
 _QUESTIONS_PAUSE = 10.0  # Each reading starts a Python on every agent's server.
 _SERVERS_A_SECOND = 50
 _RESULT_SHOWN_FOR = 600.0
@@ -28,8 +28,8 @@ class Overview:
 
     def __init__(self, service: Serving, spawn: Callable[[Coroutine[Any, Any, None], bool], object]) -> None:
         self._service, self._spawn = service, spawn
-        self._fleet = CachedRead(self._read_fleet, service.activity, _PAUSE)
-        self._recent = CachedRead(self._read_log, service.activity, _PAUSE)
+        self._fleet = CachedRead(self._read_fleet, service.activity, PAUSE)
+        self._recent = CachedRead(self._read_log, service.activity, PAUSE)
         self._questions = CachedRead(
             lambda: read_questions(service.switch), service.activity, _QUESTIONS_PAUSE
         )
@@ -37,7 +37,7 @@ class Overview:
 
     def refresh(self) -> None:
         """Begin the readings that are due."""
-        self._fleet.pause = max(_PAUSE, len(self._service.switch.inventory.servers) / _SERVERS_A_SECOND)
+        self._fleet.pause = max(PAUSE, len(self._service.switch.inventory.servers) / _SERVERS_A_SECOND)
         for reading in (self._fleet, self._recent, self._questions):
             if reading.claim():
                 self._spawn(reading.take(), False)
@@ -114,7 +114,7 @@ def _entry(entry: dict[str, Any]) -> dict[str, Any]:
     return texts | {key: entry.get(key) for key in ("halt_id", "level", "assets", "success")}
 
 
-_SLACK = 5.0
+SLACK = 5.0
 
 
 class CachedRead:
@@ -152,7 +152,7 @@ class CachedRead:
     def view(self) -> dict[str, Any]:
         """`current` is false if a halt or a resume has overtaken it, or its successor is overdue."""
         age = time.monotonic() - self._began
-        due_by = 2 * (self._ended - self._began) + self.pause + _SLACK
+        due_by = 2 * (self._ended - self._began) + self.pause + SLACK
         if self._epoch != self._activity.epoch or age > due_by or self._error:
             return {"current": False, "age": None, "error": self._error}
         return {"current": True, "age": round(age, 1), "error": None, **self._value}

@@ -43,7 +43,7 @@ async def test_a_run_that_fails_or_hangs_is_done_if_verify_agrees(inventory, run
 
 
 async def test_a_verify_that_hangs_is_unknown(inventory, monkeypatch):
-    monkeypatch.setattr("killswitch.actions.fence._LAST_LOOK", 0.1)
+    monkeypatch.setattr("killswitch.actions.fence.LAST_LOOK", 0.1)
     assert (await fence(server("true", "sleep 60", timeout=0.2), inventory, HALT)).status == Status.UNKNOWN
 
 

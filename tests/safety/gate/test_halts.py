@@ -108,7 +108,7 @@ def test_a_record_released_during_the_check_gives_way_to_its_replacement(monkeyp
 
 
 def test_a_long_lived_bot_keeps_few_parsed_records(monkeypatch):
-    monkeypatch.setattr(halts, "_CACHED", 3)
+    monkeypatch.setattr(halts, "CACHED", 3)
     for number in range(10):
         record(1, f"A{number}")
         assert refusal(check_trading, f"A{number}")

@@ -51,7 +51,7 @@ def test_locking_again_extends_and_never_shortens(protocol):
 
 @pytest.mark.parametrize("settled", [-1, 1000])
 def test_a_long_running_checker_sees_each_change_at_once(protocol, monkeypatch, settled):
-    monkeypatch.setattr(hands_off, "_SETTLED", settled)
+    monkeypatch.setattr(hands_off, "SETTLED", settled)
     writer = StopProtocol()
     for name in ("a", "bb", "ccc"):
         writer.add_hands_off(name)

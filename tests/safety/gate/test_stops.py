@@ -100,7 +100,7 @@ def test_the_ack_is_one_line_and_is_synced_before_the_call_returns(protocol, mon
 
 
 def test_the_log_gives_its_last_entries_oldest_first(protocol, monkeypatch):
-    monkeypatch.setattr(stops, "_BLOCK", 37)
+    monkeypatch.setattr(stops, "BLOCK", 37)
     assert protocol.read_ack_log() == []
     for name in "abcde":
         protocol.acknowledge_stop("ana", name)
@@ -158,7 +158,7 @@ def test_a_child_whose_ancestry_is_damaged_is_stopped(protocol, junk):
 
 
 def test_a_stop_goes_down_a_family_and_never_up(protocol, monkeypatch):
-    monkeypatch.setattr(stops, "_CACHED", 1)
+    monkeypatch.setattr(stops, "CACHED", 1)
     family = stops.Stops(str(gate_dir()))
     assert not protocol.is_stopped("c")
     for child, parent in ("ba", "cb", "dc"):
@@ -184,7 +184,7 @@ def test_20_processes_adding_locks_and_acks_at_once_lose_none(protocol):
 
 
 def test_sessions_that_ask_are_remembered_for_a_week(protocol, monkeypatch):
-    monkeypatch.setattr(last_seen, "_CACHED", 1)
+    monkeypatch.setattr(last_seen, "CACHED", 1)
     old = gate_dir() / "seen/20200101"
     old.mkdir(parents=True)
     (old / "a").write_text('{"session_id": "old"}')

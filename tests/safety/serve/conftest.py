@@ -42,11 +42,11 @@ class Serving:
 @pytest.fixture
 async def serving(fleet, monkeypatch):
     monkeypatch.setattr(enforce, "ROUND", 0.08)
-    monkeypatch.setattr(enforce, "_LACKING", 0.25)
+    monkeypatch.setattr(enforce, "LACKING", 0.25)
     started = []
 
     async def start(switch, on_its_way=60):
-        monkeypatch.setattr(enforce, "_ON_ITS_WAY", on_its_way)
+        monkeypatch.setattr(enforce, "ON_ITS_WAY", on_its_way)
         started.append(Serving(switch.inventory))
         return await started[-1].says("armed: ")
 

@@ -85,7 +85,7 @@ async def test_a_resume_from_elsewhere_stands_even_when_the_server_that_it_misse
 
 async def test_a_resume_that_leaves_nothing_behind_is_logged_once(fleet, serving, monkeypatch, tmp_path):
     fleet.server("a")
-    monkeypatch.setattr("killswitch.serve.enforce._IDLE_JOURNAL", 10**6)
+    monkeypatch.setattr("killswitch.serve.enforce.IDLE_JOURNAL", 10**6)
     switch = switch_for(fleet)
     succeeded(await switch.halt_async(Level.TRADING))
     serve = await serving(switch)

@@ -134,7 +134,7 @@ async def test_a_lease_that_leaves_the_inventory_is_disarmed_and_the_others_are_
 async def test_a_watcher_that_is_lost_is_replaced_and_whoever_has_its_number_is_left_alone(
     fleet, serving, monkeypatch
 ):
-    monkeypatch.setattr(leasing, "_LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr(leasing, "LONGEST_PAUSE", 0.05)
     server = fleet.server("a")
     serve = await (await serving(leased(fleet))).says("is set to")
     server.reboot()
@@ -151,7 +151,7 @@ async def test_a_watcher_that_is_lost_is_replaced_and_whoever_has_its_number_is_
 
 
 async def test_a_lease_that_cannot_be_set_says_so_once_and_is_set_when_it_can_be(fleet, serving, monkeypatch):
-    monkeypatch.setattr(leasing, "_LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr(leasing, "LONGEST_PAUSE", 0.05)
     server = fleet.server("a")
     with server.read_only():
         serve = await (await serving(leased(fleet))).says("is not set")
@@ -164,7 +164,7 @@ async def test_a_lease_that_cannot_be_set_says_so_once_and_is_set_when_it_can_be
 async def test_a_shutdown_that_cannot_reach_a_server_says_that_it_will_halt(
     fleet, serving, monkeypatch, fault
 ):
-    monkeypatch.setattr(leasing, "_LEAVING", 0.3)
+    monkeypatch.setattr(leasing, "LEAVING", 0.3)
     server = fleet.server("a")
     serve = await (await serving(leased(fleet))).says("is set to")
     getattr(server, fault)()

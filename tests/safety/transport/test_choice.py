@@ -195,7 +195,7 @@ async def test_a_match_command_that_hangs_is_bounded(client, server):
 
 
 async def test_a_home_folder_that_hangs_holds_up_no_local_server(client, server, monkeypatch):
-    monkeypatch.setattr(routes, "_LEAST_READING_TIME", 0)
+    monkeypatch.setattr(routes, "LEAST_READING_TIME", 0)
     client.config.unlink()
     os.mkfifo(client.config)
     shared = client.connector()

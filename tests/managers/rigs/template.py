@@ -1,0 +1,62 @@
+"""The template manager, on real init scripts that use start-stop-daemon."""
+
+from dataclasses import dataclass, replace
+
+from killswitch import KillSwitch
+from killswitch.inventory.sections.managers import Manager
+from killswitch.remote.targets import CLASSES
+from tests.fleet import require
+from tests.managers.rigs.base import Rig
+
+_SCRIPT = """\
+#!/bin/sh
+daemon() { start-stop-daemon --pidfile /run/NAME.pid "$@"; }
+case $1 in
+    start) daemon --start --background --make-pidfile --startas /srv/NAME/start ;;
+    stop) daemon --stop ;;
+    status) daemon --status ;;
+esac
+"""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InitScript(Manager):
+    """The class of docs/adding-a-manager.md."""
+
+    kind = "template"
+    shorthand = "script"
+    identified_by = ("script",)
+    verbs = ("probe", "note", "stop", "hold", "release", "start")
+
+    script: str
+
+
+class Template(Rig):
+    """No inventory can name it, so its entries are read as launchd's and then exchanged."""
+
+    key = "launchd"
+
+    def __init__(self, fleet, patch, manager=InitScript):
+        require("start-stop-daemon")
+        super().__init__(fleet)
+        self._manager = manager
+        patch.setitem(CLASSES, "template", manager)
+
+    def declare(self, daemon, start):
+        self.server.write(f"/srv/{daemon.name}/init", _SCRIPT.replace("NAME", daemon.name))
+        self.server.run(f"install /srv/{daemon.name}/init /etc/init.d/{daemon.name}")
+        if start:
+            self.server.run([f"/etc/init.d/{daemon.name}", "start"])
+
+    def provoke(self):
+        self.server.run("for name in graceful stubborn leaky idle; do /etc/init.d/$name start; done", check=False)
+
+    def switch(self, *names, **sections):
+        inventory = super().switch(*names, **sections).inventory
+        daemons = {
+            name: replace(one, manager=self._manager(script=one.manager.label))
+            if one.manager.kind == self.key
+            else one
+            for name, one in inventory.daemons.items()
+        }
+        return KillSwitch(replace(inventory, daemons=daemons))
