@@ -135,7 +135,11 @@ def _run(run: Invocation, asked: Drill, yes: bool) -> DrillResult:
 
 
 def _pin_to_try(run: Invocation, asked: Drill) -> str | None:
-    return run.pin([Line("Type the PIN to try it, or just press Enter.")]) if guards.asks_for_pin(asked.inventory, asked.halt.level) else None
+    return (
+        run.pin([Line("Type the PIN to try it, or just press Enter.")])
+        if guards.asks_for_pin(asked.inventory, asked.halt.level)
+        else None
+    )
 
 
 def _consent(run: Invocation, asked: Drill, yes: bool) -> Drill:
@@ -154,7 +158,9 @@ def _consent(run: Invocation, asked: Drill, yes: bool) -> Drill:
     pin, phrase = run.pin() if guards.asks_for_pin(asked.inventory, asked.halt.level) else None, asked.phrase
     if level is Level.ALL and phrase is None:
         phrase = run.ask(f"Type {printable(inventory.confirmation)}: ")
-    if (guards.asks_for_pin(asked.inventory, asked.halt.level) and pin is None) or (level is Level.ALL and phrase is None):
+    if (guards.asks_for_pin(asked.inventory, asked.halt.level) and pin is None) or (
+        level is Level.ALL and phrase is None
+    ):
         run.screen.say("With no terminal, the PIN comes from KILLSWITCH_PIN and the phrase from --confirm.")
     return replace(asked, pin=pin, phrase=phrase)
 

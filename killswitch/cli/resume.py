@@ -19,8 +19,7 @@ from killswitch.model import HaltResult, Level
 from killswitch.report.lines import Line, Tone, names, paragraphs, repeated
 from killswitch.report.result import changes_anything, failure_lines, plan_lines, warning_lines
 from killswitch.report.status import halt_lines
-from killswitch.switch import KillSwitch
-from killswitch.switch.requests import signature
+from killswitch.switch import KillSwitch, guards
 from killswitch.text import count
 
 
@@ -98,7 +97,8 @@ def resume(
         if run.interactive and not (yes and pin):
             preview = run.consult(lambda: call(dry_run=True))
             _consent(run, switch, preview, level, yes)
-            pin = _pin(run, switch, Level.ALL if restore_tokens else preview.level)
+            guarded = guards.resume_level(preview.level, restore_tokens)
+            pin = run.pin() if guards.asks_for_pin(switch.inventory, guarded) else None
         elif not yes:
             run.confirm("Resume?")
     except NotAllowed as refusal:
@@ -134,16 +134,3 @@ def _extent(preview: HaltResult, to: Level | None) -> str:
     parts += [f"for {names(preview.assets)}"] if preview.assets else []
     parts += [f"only on {names(preview.only)}"] if preview.only else []
     return ", ".join(parts)
-
-
-def _pin(run: Invocation, switch: KillSwitch, level: Level) -> str | None:
-    return run.pin() if switch.needs_pin(level) and switch.inventory.pin_hash is not None else None
-
-
-def _refusal(switch: KillSwitch, why: str, reason: str) -> HaltResult:
-
-    switch.journal.audit(
-        "refused", action="resume", actor=signature(None, "").actor, error=why, reason=reason
-    )
-    name, active = switch.inventory.name, switch.active_level
-    return HaltResult("", name, Level.NONE, active, reason=reason, action="resume", refused=True, error=why)

@@ -82,17 +82,3 @@ function glob(pattern, text, skip,    reached, size, i, at, wanted) {
     }
     return reached[size] + 0
 }
-
-# From 0 to 1, by the longest common subsequence. It only chooses a hint.
-function likeness(one, other,    row, i, j, corner, above) {
-    for (i = 1; i <= length(one); i++) {
-        corner = 0
-        for (j = 1; j <= length(other); j++) {
-            above = row[j] + 0
-            if (substr(one, i, 1) == substr(other, j, 1)) row[j] = corner + 1
-            else if (row[j - 1] > above) row[j] = row[j - 1]
-            corner = above
-        }
-    }
-    return 2 * row[length(other)] / (length(one) + length(other))
-}

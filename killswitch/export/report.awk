@@ -58,17 +58,16 @@ function subject(    i, names) {
 }
 
 # A misspelt asset stops nothing, and must not look like a halt that worked.
-function check_assets(    i, j, met, best, score, near, hint) {
+function check_assets(    i, j, met, known) {
+    for (j = 1; j <= KNOWNS; j++) known = listed(known, KNOWN_AS[j])
+    known = known == "" ? "list it under a trading daemon's assets" : "the inventory has " folded(known, 20)
     for (i = 1; i <= ASSETS; i++) {
-        met = 0; near = ""; best = ANY_ASSET ? 0.59 : -1
+        met = 0
         for (j = 1; j <= KNOWNS && !met; j++) met = overlap(HALTED[i], KNOWN[j])
-        for (j = 1; j <= KNOWNS && !met; j++)
-            if ((score = likeness(normalise(HALTED[i]), normalise(KNOWN[j]))) > best) { best = score; near = KNOWN_AS[j] }
-        hint = near == "" ? "list it under a trading daemon's assets" : "did you mean " near "?"
         if (!met && !ANY_ASSET) {
             FAULT[++FAULTS] = ASSET[i]
-            FAULT_WHY[FAULTS] = "nothing in the inventory trades it, so only gates will refuse it; " hint
-        } else if (!met && near != "") WARNING[++WARNINGS] = "no daemon lists " ASSET[i] "; " hint
+            FAULT_WHY[FAULTS] = "nothing in the inventory trades it, so only gates will refuse it; " known
+        } else if (!met && KNOWNS) WARNING[++WARNINGS] = "no daemon lists " ASSET[i] "; " known
     }
 }
 

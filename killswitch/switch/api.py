@@ -168,7 +168,9 @@ class KillSwitch:
             resuming = ResumeRun(context, await plan_resume(context, request), table)
             level = resuming.planned.level
             refusal = (
-                None if dry_run else await guards.check_resume(self.inventory, level, restore_tokens, pin)
+                None
+                if dry_run
+                else await guards.check_pin(self.inventory, guards.resume_level(level, restore_tokens), pin)
             )
             if not refusal:
                 resuming.plan()

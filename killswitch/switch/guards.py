@@ -35,17 +35,9 @@ def needs_phrase(level: Level) -> bool:
     return level is Level.ALL
 
 
-def resume_needs_pin(inventory: Inventory, level: Level, restore_tokens: bool) -> bool:
-    """Whether a resume takes the PIN. `level` is that of its dry run: the highest halt that it found."""
-    return needs_pin(inventory, Level.ALL if restore_tokens else level)
-
-
-async def check_resume(
-    inventory: Inventory, level: Level, restore_tokens: bool, pin: str | None
-) -> str | None:
-    """Why the resume is refused, or None."""
-    due = resume_needs_pin(inventory, level, restore_tokens)
-    return await check_pin(inventory, Level.ALL if due else level, pin)
+def resume_level(level: Level, restore_tokens: bool) -> Level:
+    """The level whose guard a resume has to pass. `level` is that of the highest halt that it found."""
+    return Level.ALL if restore_tokens else level
 
 
 async def check_pin(inventory: Inventory, level: Level, pin: str | None) -> str | None:

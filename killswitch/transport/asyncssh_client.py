@@ -140,7 +140,7 @@ class _OtherKeyType(Exception):
     """The server's key is known, under a hashed name, but is not of the type that was asked for."""
 
 
-class _SshConnection(asyncssh.SSHClientConnection):
+class SshConnection(asyncssh.SSHClientConnection):
     """Built directly, since `asyncssh.connect` reads every file again, in asyncio's shared threads."""
 
     def __init__(self, target: SshTarget, known: KnownHosts, turn: LoginTurn, keepalive: bool) -> None:
@@ -149,7 +149,7 @@ class _SshConnection(asyncssh.SSHClientConnection):
         self.turn = turn
         self.logged_in: asyncio.Future[None] = loop.create_future()
         settings = (target.get(keyword) for keyword in ("kexalgorithms", "ciphers", "macs"))
-        options = copy.copy(_options(*settings, keepalive))
+        options = copy.copy(client_options(*settings, keepalive))
         options.host, options.port, options.username = target.host, target.port, target.user
         options.host_key_alias = target.get("hostkeyalias").lower() or None
         options.server_host_key_algs = self.login.host_key_algorithms()
@@ -252,7 +252,11 @@ class _Authenticator(asyncssh.SSHClient):
 
 
 @functools.lru_cache(maxsize=64)
-def _options(exchanges: str, ciphers: str, macs: str, keepalive: bool) -> asyncssh.SSHClientConnectionOptions:
+def client_options(
+    exchanges: str, ciphers: str, macs: str, keepalive: bool
+) -> asyncssh.SSHClientConnectionOptions:
+    """The options that servers with equal settings share."""
+
     def offer(setting: str, default: Sequence[bytes], supported: Sequence[bytes]) -> list[str]:
         ours = sorted(_names(default), key=lambda name: name not in _QUICKEST)
         return _choose(setting, ours, _names(supported))
@@ -291,7 +295,7 @@ def _names(names: Sequence[bytes]) -> list[str]:
 class AsyncSshStream(Stream):
     """A connection: to a server, with one shell on it, or to a bastion, with none."""
 
-    def __init__(self, connection: _SshConnection) -> None:
+    def __init__(self, connection: SshConnection) -> None:
         super().__init__()
         self.connection = connection
         self.channel: asyncssh.SSHClientChannel[bytes] | None = None
@@ -340,7 +344,7 @@ class AsyncSsh:
         """Log in over a socket or through a bastion. None asks for another go, on a new one."""
         files = target.user_known_hosts + target.paths("globalknownhostsfile")
         known = await target.files.get(("hosts", files), lambda: in_thread(lambda: KnownHosts(files)))
-        connection = _SshConnection(target, known, turn, self._lasting or target.request.is_bastion)
+        connection = SshConnection(target, known, turn, self._lasting or target.request.is_bastion)
         link = self._scope.hold(AsyncSshStream(connection))
         with contextlib.ExitStack() as failure:
             failure.callback(link.close)
@@ -372,7 +376,7 @@ class AsyncSsh:
         return link
 
     async def _attach(
-        self, target: SshTarget, connection: _SshConnection, way: socket.socket | AsyncSshStream
+        self, target: SshTarget, connection: SshConnection, way: socket.socket | AsyncSshStream
     ) -> None:
         if isinstance(way, socket.socket):
             await asyncio.get_running_loop().create_connection(lambda: connection, sock=way)
@@ -387,8 +391,8 @@ class AsyncSsh:
 
 
 async def _forward(
-    target: SshTarget, bastion: AsyncSshStream, session: Callable[[], _SshConnection]
-) -> _SshConnection:
+    target: SshTarget, bastion: AsyncSshStream, session: Callable[[], SshConnection]
+) -> SshConnection:
     try:
         _, connection = await bastion.connection.create_connection(
             cast(Any, session), target.host, target.port
@@ -396,4 +400,4 @@ async def _forward(
     except asyncssh.ChannelOpenError:
         failure: Unreachable = errors.not_forwarded(target) if bastion.alive else errors.Dropped(target)
         raise failure from None
-    return cast(_SshConnection, connection)
+    return cast(SshConnection, connection)

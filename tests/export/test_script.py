@@ -37,7 +37,7 @@ def test_a_long_reason_is_cut_and_refuses_nothing(desk, export):
 
 
 def test_an_unknown_asset_is_recorded_for_the_gates_but_fails(desk, export):
-    export(desk()).run("asset", "BTC-UDS").expect(1, "FAILED BTC-UDS", "did you mean BTC-USD?")
+    export(desk()).run("asset", "BTC-UDS").expect(1, "FAILED BTC-UDS", "the inventory has BTC-USD")
     assert desk.running()
     assert json.loads(desk.records()[0].read_text())["assets"] == ["BTC-UDS"]
 

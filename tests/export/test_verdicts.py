@@ -31,7 +31,12 @@ TABLE = {
     "failed member": ([RECORDED, "member 0 one failed 0 why", "step 0 done 1 '' 0"], "done", False, True),
     "protected lost": ([RECORDED, "lost guard", "step 0 done 1 '' 0"], "done", True, True),
     "cut line": ([RECORDED, r"x; printf '%s\tstep\t0\tdone\t1\t\t0\n' $ks_nonce"], "unknown", False, True),
-    "other nonce": ([RECORDED, "x; (ks_nonce=000000000000; ks_emit step 0 done 1 '' 0)"], "unknown", False, True),
+    "other nonce": (
+        [RECORDED, "x; (ks_nonce=000000000000; ks_emit step 0 done 1 '' 0)"],
+        "unknown",
+        False,
+        True,
+    ),
 }
 
 
@@ -49,4 +54,7 @@ def test_both_judge_alike(desk, export, monkeypatch, tmp_path, case, retired):
     ran = fallback.run("trading", PATH="/usr/bin:/bin")
 
     assert (step(result, "bot").status, result.success) == (status, successes[retired])
-    assert (f"{status} daemon bot on desk" in fallback.log.read_text(), ran.code) == (True, not result.success), ran
+    assert (f"{status} daemon bot on desk" in fallback.log.read_text(), ran.code) == (
+        True,
+        not result.success,
+    ), ran

@@ -19,7 +19,9 @@ def story(request, tmp_path_factory):
     require("systemd" if request.param is Systemd else "fleet")
     with Fleet() as fleet, pytest.MonkeyPatch.context() as patch:
         patch.setenv("KILLSWITCH_STATE_DIR", str(tmp_path_factory.mktemp("state")))
-        yield play(request.param(fleet, patch) if request.param in (Launchd, Template) else request.param(fleet))
+        yield play(
+            request.param(fleet, patch) if request.param in (Launchd, Template) else request.param(fleet)
+        )
 
 
 class TestContract(Contract):

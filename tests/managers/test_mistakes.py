@@ -39,7 +39,10 @@ def toy(fleet, monkeypatch):
 
 @pytest.mark.parametrize(
     ("words", "said"),
-    [('ks_set root "$template_pid"; ks_state down', "sets root to"), ("ks_set state stopped", "sets state to")],
+    [
+        ('ks_set root "$template_pid"; ks_state down', "sets root to"),
+        ("ks_set state stopped", "sets state to"),
+    ],
 )
 def test_a_misspelt_field_or_state_fails_the_step(toy, words, said):
     rig = toy(f"template_probe() {{ read -r template_pid </run/bot.pid; ks_state down; {words}; }}\n")
@@ -76,7 +79,9 @@ def faults(name, text):
     ]
     assigned += re.findall(r"\bfor (\w+)", unquoted)
     assigned += " ".join(re.findall(r"\bread -r ((?:\w+ ?)+)", unquoted)).split()
-    foreign = {one for one in assigned if not one.startswith(f"{name}_") and one not in ("_", "IFS", "LC_ALL")}
+    foreign = {
+        one for one in assigned if not one.startswith(f"{name}_") and one not in ("_", "IFS", "LC_ALL")
+    }
     return foreign | set(re.findall(r"\bks_\w+", code)) - HELPERS
 
 

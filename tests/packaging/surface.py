@@ -36,7 +36,9 @@ def flags(*words):
     with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
         main([*words, "--help"])
     options, _, commands = shown.getvalue().partition("Options:")[2].partition("\nCommands:")
-    for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(re.findall(r"(?m)^  (-.*?)(?:  |$)", options))):
+    for flag in re.findall(
+        r"(?<![\w-])--?[a-z][\w-]*", " ".join(re.findall(r"(?m)^  (-.*?)(?:  |$)", options))
+    ):
         yield f"flag {' '.join(words)} {flag}"
     for command in re.findall(r"(?m)^  (\w[\w-]*)", commands.partition("\n\n")[0]):
         yield from flags(*words, command)

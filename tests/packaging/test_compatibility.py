@@ -38,7 +38,11 @@ def test_a_full_stop_by_the_release_is_shown_and_undone(released, fleet, control
     before = firm.state()
     halt = ("halt", "all", "--confirm", PHRASE, "--reason", "before the upgrade", "--json")
     halt_id = json.loads(python(released, "-c", _MAIN, *halt, env=controller.environment(PIN)))["halt_id"]
-    assert (firm.running(), firm.tokens_revoked(), firm.env_locked()) == ({"watchdog", "bystander"}, True, True)
+    assert (firm.running(), firm.tokens_revoked(), firm.env_locked()) == (
+        {"watchdog", "bystander"},
+        True,
+        True,
+    )
 
     assert [one["id"] for one in controller.status().expect(0).json["halts"]] == [halt_id]
     assert "before the upgrade" in controller.run("log", "--json").expect(0).stdout

@@ -33,15 +33,25 @@ function is_interpreter(word) {
     return is_shell(word) || word ~ /^([^ ]*\/)?([Pp]ython|pypy|node|bun|deno|java|perl|ruby|php|dotnet)[0-9.js]*$/
 }
 
-# A command line may hold a secret, so it is remembered only as its length and a hash, without the
-# program's folder. One such as `python main.py` names no program by itself, and gets a "g".
-function print_of(text,    i, sum, program) {
+# A command line may hold a secret, so it is remembered only as its length and a hash.
+function hash(text,    i, sum) {
     if (!("a" in ORD)) for (i = 1; i < 256; i++) ORD[sprintf("%c", i)] = i
-    text = bare(text)
     for (i = 1; i <= length(text) && i <= 4000; i++) sum = (sum * 257 + ORD[substr(text, i, 1)]) % 2147483647
-    program = program_of(text)
-    return length(text) "-" sum (is_interpreter(program) || program ~ /^(npm|npx|yarn|pnpm|uv|poetry|go|cargo|make)$/ ? \
-        (text ~ / (\/|-m )/ ? "" : "g") : "")
+    return length(text) "-" sum
+}
+
+function is_launcher(text) {
+    return is_interpreter(program_of(text)) || program_of(text) ~ /^(npm|npx|yarn|pnpm|uv|poetry|go|cargo|make)$/
+}
+
+# Without the program's folder. One such as `python main.py` names no program by itself, and gets a "g".
+function print_of(text) {
+    return hash(bare(text)) (is_launcher(text) && text !~ / (\/|-m )/ ? "g" : "")
+}
+
+# /srv/btc/bot is not /srv/eth/bot, but either may be `./bot`. Only a relative command fits a print with an "r".
+function prints_of(text) {
+    return text ~ /^\// && !is_launcher(text) ? hash(text) " " print_of(text) "r" : print_of(text)
 }
 
 function bare(text) {
@@ -55,7 +65,7 @@ function program_of(text) {
 }
 
 function learn_command(id, text) {
-    if (text !~ /^([^ ]*\/)?(true|:|sleep|tail|echo)( |$)/) prints[id] = prints[id] " " print_of(text)
+    if (text !~ /^([^ ]*\/)?(true|:|sleep|tail|echo)( |$)/) prints[id] = prints[id] " " prints_of(text)
 }
 
 # A script shows as its interpreter, and then the command that started it.
@@ -66,9 +76,10 @@ function copy_print(pid, id,    text, found) {
     return listed_print(substr(text, RLENGTH + 1), id)
 }
 
-function listed_print(text, id) {
+function listed_print(text, id,    found) {
     if (!index(prints[id], " " length(bare(text)) "-")) return ""
-    return has(prints[id], text = print_of(text)) ? text : ""
+    if (has(prints[id], found = print_of(text))) return found
+    return has(prints[id], text ~ /^\// ? hash(text) : found "r") ? found : ""
 }
 
 # Whether another service, a container or a process manager answers for it. What was started from a
@@ -134,7 +145,7 @@ function report_workers(id, own, count,    j, pid, up, workers, first, found, cl
         if (is_wrapper(pid) || owns(id, up) || command[pid] == "") continue
         if (!workers++) first = pid
         if (hands_off(pid)) handoff = harmless(program_of(command[pid])); else works = 1
-        if (workers <= 3 && !is_container_client(pid)) found = with(found, print_of(command[pid]))
+        if (workers <= 3 && !is_container_client(pid)) found = with(found, prints_of(command[pid]))
     }
     for (j = 1; !workers && multiplexers && j <= count; j++) {
         if ((own[j] in multiplexer) || (parent[own[j]] in claim)) works = 1

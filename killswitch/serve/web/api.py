@@ -246,7 +246,7 @@ async def resume(request: web.Request, operator: str) -> web.Response:
     to = None if form.to is None else Level.parse(form.to)
     act = partial(context.service.activity.resume, switch, to=to, **form.model_dump(exclude={"to", "pin"}))
     result = await _attempt(context, operator, form.pin, act)
-    due = guards.resume_needs_pin(switch.inventory, result.level, form.restore_tokens)
+    due = switch.needs_pin(guards.resume_level(result.level, form.restore_tokens))
     return _answer(result, needs_pin=due)
 
 

@@ -49,7 +49,9 @@ class Template(Rig):
             self.server.run([f"/etc/init.d/{daemon.name}", "start"])
 
     def provoke(self):
-        self.server.run("for name in graceful stubborn leaky idle; do /etc/init.d/$name start; done", check=False)
+        self.server.run(
+            "for name in graceful stubborn leaky idle; do /etc/init.d/$name start; done", check=False
+        )
 
     def switch(self, *names, **sections):
         inventory = super().switch(*names, **sections).inventory

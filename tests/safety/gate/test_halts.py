@@ -94,15 +94,16 @@ def test_other_files_are_no_halt(folder):
 
 @pytest.mark.parametrize("replacement", [None, "ETH-USD"])
 def test_a_record_released_during_the_check_gives_way_to_its_replacement(monkeypatch, replacement):
-    old, judge = record(2), halts._judge_records
+    old, real_open = record(2), os.open
 
-    def resume_first(*arguments, **options):
-        if replacement:
-            record(1, replacement, name="b")
-        old.unlink(missing_ok=True)
-        judge(*arguments, **options)
+    def resume_first(path, *arguments, **options):
+        if str(path) == str(old):
+            if replacement:
+                record(1, replacement, name="b")
+            old.unlink()
+        return real_open(path, *arguments, **options)
 
-    monkeypatch.setattr(halts, "_judge_records", resume_first)
+    monkeypatch.setattr(os, "open", resume_first)
     assert not refusal(check_trading, "BTC-USD")
     assert bool(refusal(check_trading, "ETH-USD")) == bool(replacement)
 

@@ -127,7 +127,7 @@ async def test_an_expired_host_certificate_of_a_listed_key_goes_to_ssh(client, b
 
 
 async def test_a_fault_in_asyncssh_is_covered_by_ssh(server, program, monkeypatch):
-    monkeypatch.setattr(asyncssh_client._SshConnection, "validate_server_host_key", None)
+    monkeypatch.setattr(asyncssh_client.SshConnection, "validate_server_host_key", None)
     assert await program(server) == "ssh"
     monkeypatch.setitem(sys.modules, "killswitch.transport.asyncssh_client", None)
     assert await program(server) == "ssh"

@@ -84,7 +84,7 @@ async def test_a_cut_connection_ends_the_shell(client, server):
 async def test_a_lasting_shell_notices_a_dead_link(client, boot, monkeypatch):
     monkeypatch.setattr(openssh, "KEEPALIVE", ("ServerAliveInterval=1", "ServerAliveCountMax=1"))
     monkeypatch.setattr(asyncssh_client, "KEEPALIVE_INTERVAL", 0.6)
-    monkeypatch.setattr(asyncssh_client, "_options", asyncssh_client._options.__wrapped__)
+    monkeypatch.setattr(asyncssh_client, "client_options", asyncssh_client.client_options.__wrapped__)
     server = boot()
     brief = await client.open(server)
     lasting = await client.connector(lasting=True).open(client.entry(server), 30)
