@@ -20,6 +20,7 @@ from killswitch.report.lines import Line, Tone, names, paragraphs, repeated
 from killswitch.report.result import changes_anything, failure_lines, plan_lines, warning_lines
 from killswitch.report.status import halt_lines
 from killswitch.switch import KillSwitch, guards
+from killswitch.switch.requests import signature
 from killswitch.text import count
 
 
@@ -134,3 +135,11 @@ def _extent(preview: HaltResult, to: Level | None) -> str:
     parts += [f"for {names(preview.assets)}"] if preview.assets else []
     parts += [f"only on {names(preview.only)}"] if preview.only else []
     return ", ".join(parts)
+
+
+def _refusal(switch: KillSwitch, why: str, reason: str) -> HaltResult:
+    switch.journal.audit(
+        "refused", action="resume", actor=signature(None, "").actor, error=why, reason=reason
+    )
+    name, active = switch.inventory.name, switch.active_level
+    return HaltResult("", name, Level.NONE, active, reason=reason, action="resume", refused=True, error=why)

@@ -239,7 +239,7 @@ def test_units_that_could_not_be_stopped_held_or_resumed_are_found_and_a_halt_ag
     warned = {
         place: text for place, text in cautions(run).items() if text and place not in ("serve", "a shared")
     }
-    risks = {"a cleared": "can restart", "a manual": "RefuseManualStop", "a asleep": "not running"}
+    risks = {"a cleared": "can restart", "a asleep": "not running"}
     risks |= {"a once": "RefuseManualStart", "a masked": "masked", "a passing": "gone once it stops"}
     assert_says(warned, risks)
 
@@ -256,6 +256,7 @@ def test_units_that_could_not_be_stopped_held_or_resumed_are_found_and_a_halt_ag
     halt = controller.halt("trading")
     assert {f"a {step['name']}" for step in halt.steps(status="failed")} == expected.keys()
     assert not halt.step("cleared")["held"]
+    assert (halt.step("manual")["status"], units["manual"].gone) == ("done", True)
 
 
 @needs("supervisord")

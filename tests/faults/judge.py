@@ -89,7 +89,7 @@ class Judge:
     def _bots(self, step):
         """The work of a daemon, or of the one member of it that the step names."""
         name, _, member = step["name"].partition("/")
-        work = self.firm[name].work
+        work = self.firm[name.split()[0]].work  # A daemon whose entry has changed is shown with its old key.
         return {bot: work[bot] for bot in work if not member or bot.name in member.replace("@", "-")}
 
     def _halt_took_effect(self, step, result):

@@ -70,5 +70,5 @@ def test_a_dead_pm2_is_unknown_is_not_started_and_its_protected_app_is_spared(fl
     result = rig.switch("bot", entries=entries, timing=IMPATIENT).halt(2)
 
     assert step(result, "bot").status == "unknown"
-    assert (bot.running, guard.running, stray.running) == (True, True, False)
+    assert (bot.running, guard.running, stray.running) == (False, True, False)
     assert rig.server.pids("God Daemon") == []

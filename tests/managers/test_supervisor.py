@@ -33,7 +33,7 @@ def test_no_socket_is_unknown_and_a_protected_program_is_still_spared_but_not_a_
     result = rig.switch("bot", entries=entries, timing=IMPATIENT).halt(2)
 
     assert step(result, "bot").status == "unknown"
-    assert (bot.running, guard.running, stray.running, guard.children) == (True, True, False, [])
+    assert (bot.running, guard.running, stray.running, guard.children) == (False, True, False, [])
 
 
 def test_nothing_is_stopped_that_would_take_a_protected_process_along(fleet):

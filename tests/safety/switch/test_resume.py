@@ -330,7 +330,7 @@ def test_a_hook_is_undone_when_its_last_halt_goes_and_again_if_that_fails(fleet,
 def test_a_hook_that_cannot_be_applied_again_for_what_remains_fails(fleet, server, tmp_path):
     switch = switch_for(fleet, hooks={"pause": {"level": 1, "run": "false", "undo": "true"}})
     first = switch.halt(1, assets=["BTC", "ETH"]).halt_id
-    switch.halt(1, assets=["BTC", "ETH"])
+    switch.halt(1, assets=["BTC", "ETH"], reason="another matter")
     assert [one.kind for one in switch.resume(ids=first).steps] == ["record"]
     assert "not applied again" in step(switch.resume(assets="BTC"), "pause").detail
 
