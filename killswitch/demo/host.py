@@ -128,6 +128,7 @@ def _daemon(world: World, name: str) -> dict[str, Any]:
         "role": daemon.role.value,
         "assets": list(daemon.assets),
         "gated": daemon.gated,
+        "leftovers": "ignore",  # Every server of the demo is this machine, with all else that its user runs.
         "process": {"match": world.pattern(name), "start": shlex.join(world.start_command(name))},
     }
     return {key: value for key, value in entry.items() if value}

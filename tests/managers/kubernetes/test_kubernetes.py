@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.drill.asking import cautions, drill
@@ -130,17 +132,7 @@ def test_a_cluster_that_cannot_be_read_is_unknown(rig, context):
 
 
 def test_keda_is_paused_and_then_put_back_as_it_was(rig):
-    scalers = f"/apis/keda.sh/v1alpha1/namespaces/{rig.namespace}/scaledobjects"
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    definition = {
-        "group": "keda.sh",
-        "scope": "Namespaced",
-        "names": {"plural": "scaledobjects", "kind": "ScaledObject"},
-        "versions": [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema}],
-    }
-    definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-    rig.cluster.api("POST", definitions, {"metadata": {"name": "scaledobjects.keda.sh"}, "spec": definition})
-    wait_until(lambda: rig.cluster.api("GET", scalers))
+    scalers = define(rig, "keda.sh", "ScaledObject")
     for name, annotations in {"free": {}, "pinned": {PAUSE: "2"}, "unrelated": {}}.items():
         rig.add(name)
         scaler = {
@@ -161,3 +153,109 @@ def test_keda_is_paused_and_then_put_back_as_it_was(rig):
     assert pauses() == ["0", "0", None]
     succeeded(switch.resume())
     assert pauses() == [None, "2", None]
+
+
+def define(rig, group, kind, **version):
+    """A custom resource, and the path of its objects."""
+    plural = f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    definition = {
+        "group": group,
+        "scope": "Namespaced",
+        "names": {"plural": plural, "kind": kind},
+        "versions": [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema, **version}],
+    }
+    definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+    rig.cluster.api("POST", definitions, {"metadata": {"name": f"{plural}.{group}"}, "spec": definition})
+    path = f"/apis/{group}/v1alpha1/namespaces/{rig.namespace}/{plural}"
+    wait_until(lambda: rig.cluster.api("GET", path))
+    return path
+
+
+def test_pods_that_a_rollout_runs_for_a_deployment_at_zero_are_named_until_it_is_listed(rig):
+    """No Argo controller runs here, so the test makes the pod and ends it as that would."""
+    scale = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
+    rollouts = define(rig, "argoproj.io", "Rollout", subresources={"scale": scale})
+    bot = rig.add("rolled", start=False)
+    rollout = {"metadata": {"name": "rolled"}, "spec": {"replicas": 1, "workloadRef": {"name": "rolled"}}}
+    rig.cluster.api("POST", rollouts, {"apiVersion": "argoproj.io/v1alpha1", "kind": "Rollout", **rollout})
+    owner = {
+        "apiVersion": "apps/v1",
+        "kind": "ReplicaSet",
+        "name": "rolled-abc",
+        "uid": "1",
+        "controller": True,
+    }
+    labels = {"app": "rolled", "rollouts-pod-template-hash": "abc"}
+    pod = {"metadata": {"name": "rolled-abc-1", "labels": labels, "ownerReferences": [owner]}}
+    pods = f"/api/v1/namespaces/{rig.namespace}/pods"
+    rig.cluster.api("POST", pods, {**pod, "spec": rig.spec("Deployment", "rolled")["template"]["spec"]})
+    bot.wait_until_up()
+
+    switch = rig.switch("rolled")
+    found = step(switch.halt(2), "rolled")
+    assert (found.status, "of rollout/rolled" in found.detail, bot.running) == ("unknown", True, True)
+    assert not switch.status().success
+
+    switch = rig.switch(entries={"rolled": workloads(rig, "rolled", "rollout/rolled")})
+    with ThreadPoolExecutor() as pool:
+        halting = pool.submit(switch.halt, 2)
+        wait_until(lambda: not rig.cluster.api("GET", f"{rollouts}/rolled")["spec"].get("replicas"))
+        rig.cluster.api("DELETE", f"{pods}/rolled-abc-1")
+    assert (succeeded(halting.result()).success, bot.gone) == (True, True)
+
+
+@pytest.mark.parametrize("by_halt", [True, False], ids=["halt", "control"])
+def test_a_statefulset_that_deletes_its_claims_when_scaled_keeps_them_in_a_halt(rig, by_halt):
+    """The cluster's garbage collector deletes a claim that its pod owns, once the pod has gone."""
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}
+    bot = rig.add(
+        f"books-{by_halt}".lower(),
+        workload="StatefulSet",
+        persistentVolumeClaimRetentionPolicy={"whenScaled": "Delete"},
+        volumeClaimTemplates=[{"metadata": {"name": "data"}, "spec": claim}],
+    )
+    claim = f"/api/v1/namespaces/{rig.namespace}/persistentvolumeclaims/data-{bot.name}-0"
+
+    def is_doomed():
+        return "ownerReferences" in rig.cluster.api("GET", claim)["metadata"]
+
+    if not by_halt:
+        rig.cluster.api("PATCH", rig.path("StatefulSet", bot.name), {"spec": {"replicas": 0}})
+        wait_until(is_doomed, "the claim to be given to its pod")
+        return
+    switch = rig.switch(entries={"desk": workloads(rig, f"sts/{bot.name}")})
+    succeeded(switch.halt(2))
+    assert (bot.gone, is_doomed()) == (True, False)
+    succeeded(switch.resume())
+    policy = rig.spec("StatefulSet", bot.name)["persistentVolumeClaimRetentionPolicy"]
+    assert (bot.running, is_doomed(), policy["whenScaled"]) == (True, False, "Delete")
+
+
+def test_the_pods_of_a_statefulset_are_all_told_to_stop_though_none_ends(rig, monkeypatch):
+    bot = rig.add("trio", workload="StatefulSet", replicas=3, podManagementPolicy="OrderedReady")
+    wait_until(lambda: len(bot.pids) == 3)
+    monkeypatch.setattr(rig.cluster.kubelet, "frozen", True)
+    rig.switch(entries={"desk": workloads(rig, "sts/trio")}).halt(2)
+    pods = rig.cluster.api("GET", f"/api/v1/namespaces/{rig.namespace}/pods")["items"]
+    assert ["deletionTimestamp" in pod["metadata"] for pod in pods] == [True] * 3
+
+
+def test_a_selector_stops_each_workload_but_a_protected_one(rig):
+    desk = {"metadata": {"labels": {"desk": "fx"}}}
+    eur, yen, guard = (rig.add(name, **desk) for name in ("eur", "yen", "fx-guard"))
+    other = rig.add("metals")
+
+    def selecting(selector):
+        where = {key: value for key, value in rig.value("any").items() if key != "resources"}
+        return rig.entry("any", kubernetes={**where, "selector": selector})
+
+    switch = rig.switch(
+        entries={"fx": selecting("desk in (fx)"), "guard": rig.entry("fx-guard", "protected")}
+    )
+    result = succeeded(switch.halt(2))
+    assert [step(result, f"fx/deployment/{name}").status for name in ("eur", "yen")] == ["done"] * 2
+    assert [one.running for one in (eur, yen, guard, other)] == [False, False, True, True]
+    succeeded(switch.resume())
+    assert (eur.running, yen.running) == (True, True)
+    assert step(rig.switch(entries={"fx": selecting("desk=misspelt")}).halt(2), "fx").status == "failed"

@@ -7,6 +7,8 @@ import time
 
 from tests.fleet.processes import signal_all
 
+_READY = {"type": "Ready", "status": "True"}
+
 
 class Kubelet:
     def __init__(self, api, node):
@@ -40,7 +42,7 @@ class Kubelet:
         contained = ["unshare", "--pid", "--fork", "--kill-child", "tini", "--"]
         command = self._node.argv([*contained, *pod["spec"]["containers"][0]["command"]])
         self._launched[pod["metadata"]["uid"]] = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-        self._api("PATCH", f"{path}/status", {"status": {"phase": "Running"}})
+        self._api("PATCH", f"{path}/status", {"status": {"phase": "Running", "conditions": [_READY]}})
 
     def _stop(self, pod, path):
         meta = pod["metadata"]

@@ -1,0 +1,155 @@
+"""Sets of units, and the harm that stopping a unit could do."""
+
+import pytest
+
+from tests.fleet import needs, wait_until
+from tests.managers.contract import rehearse
+from tests.safety.rig import notes, step, succeeded, switch_for
+from tests.shapes import Bot
+
+pytestmark = needs("systemd")
+ONE_SHOT = "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=/bin/true\n"
+
+
+@pytest.fixture
+def server(fleet):
+    return fleet.server("a", systemd=True)
+
+
+def unit(name, role="trading", **keys):
+    return {"servers": "a", "role": role, "systemd": {"unit": name, **keys}}
+
+
+def instances(server, *names, start):
+    bots = {name: Bot(server, name) for name in names}
+    server.unit("bot@.service", "[Service]\nExecStart=/srv/%i/bot\n", enable=False, start=False)
+    server.systemctl("start", *(f"bot@{name}" for name in start))
+    return [bot.wait_for(name in start) for name, bot in bots.items()]
+
+
+def test_a_templates_hold_refuses_a_new_instance_and_not_a_protected_one(fleet, server):
+    btc, sol, guard = instances(server, "btc", "sol", "guard", start=["btc", "guard"])
+    switch = switch_for(fleet, entries={"bots": unit("bot@*"), "guard": unit("bot@guard", "protected")})
+    before = guard.books
+
+    result = succeeded(switch.halt(2))
+    assert [(one.name, one.status, one.held) for one in result.steps[1:]] == [
+        ("bots", "done", True),
+        ("bots/bot@btc.service", "done", True),
+    ]
+    assert (btc.books, guard.books) == ([], before)
+    server.systemctl("start", "bot@sol", "bot@btc")
+    server.systemctl("restart", "bot@guard")
+    assert [server.show(f"bot@{name}") for name in ("sol", "btc", "guard")] == [
+        "inactive",
+        "inactive",
+        "active",
+    ]
+    states = {one.name: one.state for one in succeeded(switch.status()).daemons}
+    assert states == {"bots": "stopped", "bots/bot@btc.service": "stopped", "guard": "running"}
+
+    assert step(succeeded(switch.resume()), "bots/bot@btc.service").status == "done"
+    assert (len(btc.wait_for().books), sol.starts, notes(server)) == (1, 0, [])
+    server.systemctl("start", "bot@sol")
+    sol.wait_for()
+
+
+def test_a_member_that_cannot_be_stopped_fails_its_set(fleet, server):
+    bound, free = server.service("desk-bound"), server.service("desk-free")
+    guard = server.service("guard", unit="BindsTo=desk-bound.service")
+    switch = switch_for(fleet, entries={"desk": unit("desk-*"), "guard": unit("guard", "protected")})
+    assert "protected guard" in step(rehearse(switch), "desk").detail
+    result = switch.halt(2)
+    assert [one.name for one in result.failures] == ["desk", "desk/desk-bound.service"]
+    assert (bound.running, free.running, guard.running) == (True, False, True)
+    assert {one.name: one.state for one in switch.status().daemons}["desk"] == "running"
+
+
+@pytest.mark.parametrize("name", ["nothing-*", "nothing@*", "nothing.target", "nothing.slice"])
+def test_a_set_that_systemd_does_not_know_fails(fleet, server, name):
+    switch = switch_for(fleet, entries={"desk": unit(name)})
+    assert (step(switch.halt(2), "desk").status, switch.status().success) == ("failed", False)
+
+
+def test_a_target_stops_what_only_it_wants_and_names_what_others_want_too(fleet, server):
+    own, shared = server.service("own", enable=False), server.service("shared")
+    server.unit("desk.target", "[Unit]\nWants=own.service shared.service\n")
+    switch = switch_for(fleet, entries={"desk": unit("desk.target")})
+    found = step(switch.halt(2), "desk")
+    assert (found.status, "shared.service, which multi-user.target wants too" in found.detail) == (
+        "unknown",
+        True,
+    )
+    assert (own.running, shared.running) == (False, True)
+    succeeded(
+        switch_for(fleet, entries={"desk": unit("desk.target"), "db": unit("shared", "protected")}).halt(2)
+    )
+
+
+def test_a_protected_set_keeps_its_members_from_a_wider_one(fleet, server):
+    bot, guard = server.service("desk-bot"), server.service("desk-guard-one")
+    entries = {"desk": unit("desk-*"), "guards": unit("desk-guard-*", "protected")}
+    before = guard.pids
+    succeeded(switch_for(fleet, entries=entries).halt(2))
+    assert (bot.gone, guard.pids) == (True, before)
+
+
+def test_a_drill_names_a_running_sibling_that_nothing_covers(fleet, server):
+    instances(server, "btc", "eth", "sol", start=["btc", "eth", "sol"])
+    found = step(rehearse(switch_for(fleet, entries={"btc": unit("bot@btc"), "eth": unit("bot@eth")})), "btc")
+    assert [one.split()[2] for one in found.data["warnings"]] == ["bot@sol.service"]
+
+
+def test_a_unit_with_no_process_passes_only_when_it_is_declared_so(fleet, server):
+    server.unit("rules.service", ONE_SHOT)
+    doubted = switch_for(fleet, entries={"rules": unit("rules")})
+    assert [step(doubted.halt(2), "rules").status for _ in range(2)] == ["failed"] * 2
+    assert "second copy" in step(doubted.resume(), "rules").detail
+    wrong = switch_for(fleet, entries={"rules": unit("rules", match="^/srv/misspelt")})
+    assert "has found nothing" in step(wrong.halt(2), "rules").detail
+    declared = switch_for(fleet, entries={"rules": unit("rules", no_process=True)})
+    succeeded(declared.halt(2))
+    succeeded(declared.resume())
+    assert server.show("rules") == "active"
+
+
+def test_a_clean_up_that_outlasts_its_time_is_cut_and_the_step_says_so(fleet, server):
+    for name in ("cut", "patient"):
+        server.service(
+            name, "stubborn", service=f"ExecStopPost=/bin/sh -c 'sleep 2; : >/srv/{name}/finished'"
+        )
+    entries = {"cut": unit("cut", cleanup="200ms"), "patient": unit("patient", cleanup="20s")}
+    result = succeeded(switch_for(fleet, entries=entries).halt(2))
+    assert ["ExecStopPost was cut short" in step(result, name).detail for name in entries] == [True, False]
+    assert [server.path(f"/srv/{name}/finished").exists() for name in entries] == [False, True]
+
+
+def test_a_standby_is_not_started_by_the_halt_but_is_by_a_later_failure(fleet, server):
+    standby = server.service("standby", enable=False, start=False)
+    bot = server.service("bot", "stubborn", unit="OnFailure=standby.service", service="Restart=no")
+    switch = switch_for(fleet, entries={"bot": unit("bot")})
+    succeeded(switch.halt(2))
+    assert server.show("standby", "ExecMainPID") == "0"
+    succeeded(switch.resume())
+    bot.kill()
+    wait_until(lambda: standby.running, "the standby")
+
+
+@pytest.mark.parametrize("broken", ["*--value*", "*'-p Id,ActiveState'*", "*'-p BoundBy'*"])
+def test_a_failed_question_never_costs_a_protected_dependent(fleet, server, broken):
+    bot = server.service("bot")
+    server.service("between", unit="BindsTo=bot.service")
+    guard = server.service("guard", unit="Requires=between.service")
+    server.install(
+        "systemctl", f'#!/bin/sh\ncase "$*" in {broken}) exit 1 ;; esac\nexec /usr/bin/systemctl "$@"\n'
+    )
+    found = step(
+        switch_for(fleet, entries={"bot": unit("bot"), "guard": unit("guard", "protected")}).halt(2), "bot"
+    )
+    assert (found.status, "protected guard" in found.detail) == ("failed", True)
+    assert (bot.running, guard.running) == (True, True)
+
+
+def test_a_unit_that_refuses_a_manual_stop_and_is_down_is_already_stopped(fleet, server):
+    server.service("bot", unit="RefuseManualStop=yes", start=False)
+    assert step(switch_for(fleet, entries={"bot": unit("bot")}).halt(2), "bot").status == "already"
