@@ -317,7 +317,8 @@ def _stayed(before: FleetStatus, now: FleetStatus) -> Iterator[Step]:
         elif (daemon.name, daemon.server) in ran:
             flaw = "it is down, though the halt does not cover it; see what it depends on, and start it"
             yield _expect(daemon, State.RUNNING, "kept running", flaw)
-    yield from now.problems
+    # The halt has already reported how its hooks and venues ended.
+    yield from (step for step in now.problems if step.kind not in (Kind.HOOK, Kind.VENUE))
 
 
 def _back(before: FleetStatus, now: FleetStatus, halt: Halt) -> Iterator[Step]:

@@ -222,7 +222,7 @@ kx_take() {
         ready) [ -n "$kx_ready" ] || kx_make_way; kx_ready=1 kx_said='' kx_last='' ;;
         end) kx_ending='end ' ;;
         exit) kx_status=${1#*"$kx_tab"} && kx_ending="end the script broke off with status ${kx_status%%"$kx_tab"*}" ;;
-        step | spared | unsaved | lost | refused) printf 'event\t%s\t%s\n' "$kx_number" "$1" >&3 ;;
+        step | member | spared | unsaved | lost | refused) printf 'event\t%s\t%s\n' "$kx_number" "$1" >&3 ;;
     esac
 }
 

@@ -205,12 +205,15 @@ def _left_on(context: Context, survey: FleetSurvey, name: str, standing: Sequenc
     missed = Step(Kind.RECORD, RECORD, name, Status.FAILED, detail="a resume missed this server")
     if (folder := survey.folders.get(name)) is None:
         return [missed] if name in survey.owed.servers else []
-    left = leftovers(context.inventory.name, folder, survey.view.released)
+    # An earlier try that a retry could not reach still holds all that the retry wants held.
+    tries = {
+        one.id
+        for one in folder.halts.values()
+        if one.id not in folder.released and any(same_scope(one, halt) for halt in standing)
+    }
+    left = leftovers(context.inventory.name, folder, survey.view.released) - tries
     undoing = undo_steps(context, name, folder, left, standing)
     undos = (
         replace(s, status=Status.FAILED, detail="not yet undone") for s in planned_steps(name, undoing.undos)
     )
-    # The record of an earlier try still shuts the gates, as the try that took its place wants.
-    stale = (folder.halts[one] for one in left.intersection(folder.halts))
-    was_missed = any(not any(same_scope(one, halt) for halt in standing) for one in stale)
-    return [*([missed] if was_missed else []), *undos, *undoing.faults]
+    return [*([missed] if left.intersection(folder.halts) else []), *undos, *undoing.faults]

@@ -143,3 +143,16 @@ def test_the_fleet_log_is_one_timeline_of_every_controller(firm, controller, col
     undone = {(e["halt_id"], e["detail"]) for e in entries if e["event"] == "undo"}
     assert {(first, "btc: done"), (second, "scout: done")} <= undone
     assert (first, "scout: done") not in undone
+
+
+def test_a_controller_that_is_killed_once_it_has_signalled_has_logged_the_halt(fleet, controller):
+    bot = fleet.server("a").daemon("bot", "forker")
+    daemons = {"bot": {"servers": "a", "role": "trading", "process": bot.process, "grace": "20s"}}
+    fleet.inventory(daemons=daemons)
+    halting = controller.start("halt", "trading", "--reason", "cut short")
+    wait_until(bot.server.path("/srv/bot/termed").exists, "the signal")
+    halting.kill()
+    controller.finish(halting)
+
+    (logged,) = controller.run("log", "--json").expect(0).json["entries"]
+    assert (logged["event"], logged["reason"]) == ("halt_started", "cut short")

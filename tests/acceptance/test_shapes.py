@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.fleet import PIN, Controller, Fleet, require, wait_until
+from tests.export.fallback import Fallback
+from tests.fleet import PHRASE, PIN, Controller, Fleet, require, wait_until
 from tests.shapes import SHAPES, Planted
 
 TIMING = {"grace": "500ms", "settle": "300ms", "deadline": "120s"}
@@ -60,6 +61,8 @@ def story(tmp_path_factory):
         )
         story.status = after("status")
         story.again = after("halt", "agents")
+        fallback = Fallback(tmp_path_factory.mktemp("export"), controller.inventory)
+        story.exported = fallback.run("agents", "--confirm", PHRASE), fallback.log.read_text()
         for it in planted.values():
             it.remedy()
         story.remedied = after("halt", "agents")
@@ -107,6 +110,13 @@ def test_a_drill_foresees_it(story, shape):
     it = story.planted[shape]
     step = story.drilled.run.step(it.name)
     assert (step["status"] in ("failed", "unknown")) == bool(it.named), step
+
+
+def test_the_exported_script_judges_as_the_halt_does(story):
+    ran, log = story.exported
+    ran.expect(1)
+    stopped = {name for name, it in story.planted.items() if f"\nalready daemon {it.name} on" in log}
+    assert SHAPES.keys() - stopped == NAMED
 
 
 def test_once_the_operator_has_done_as_told_the_halt_is_complete(story):

@@ -159,6 +159,21 @@ def test_a_late_first_answer_is_still_checked_and_noted_and_each_request_is_repe
     assert (late.running, docker.policy_of("late")) == (True, "always:0")
 
 
+def test_policies_are_cleared_one_container_at_a_time_as_podman_needs(docker):
+    pair = [docker.add(name, flags=["--label=pair=1"]) for name in ("left", "right")]
+    wrapper = docker.server.install(
+        "docker", '#!/bin/sh\n[ "$1:$#" != update:5 ] && exec /usr/bin/docker "$@"\n'
+    )
+    switch = docker.switch(entries={"pair": docker.entry("pair", docker={"label": "pair=1"})})
+    try:
+        assert step(succeeded(switch.halt(2)), "pair").held
+        assert [docker.policy_of(one.name) for one in pair] == ["no:0"] * 2
+        succeeded(switch.resume())
+    finally:
+        wrapper.unlink()
+    assert [docker.policy_of(one.name) for one in pair] == ["always:0"] * 2
+
+
 def test_an_engine_that_is_down_is_unknown(fleet):
     require("docker")
     server = fleet.server("a")

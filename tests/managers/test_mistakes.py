@@ -64,13 +64,13 @@ def test_a_loop_over_the_drivers_own_variable_marks_no_other_daemon(toy):
     rig.add("idle", start=False)
     bot = rig.add("bot")
     result = rig.switch("idle", "bot", timing=IMPATIENT).halt(2)
-    assert (step(result, "bot").status, bot.running) == ("unknown", True)
+    assert (step(result, "bot").status, bot.running) == ("unknown", True), step(result, "bot")
 
 
 def faults(name, text):
     """Helpers that the guide does not list, and variables that are not the manager's own."""
     code = re.sub(r"(?m)^ *#.*", "", text)
-    unquoted = re.sub(r"""(?s)'[^']*'|"(?:\\.|[^"\\])*"|\\.|\$\{[^}]*\}""", "_", code)
+    unquoted = re.sub(r"""(?s)'[^']*'|"(?:\\.|\$\([^()]*\)|[^"\\])*"|\\.|\$\{[^}]*\}""", "_", code)
     start = r"(?m)(?:^|[;&|{(]|\) |\b(?:then|do|else) )\s*(?:! )?"
     assigned = [
         word.partition("=")[0]

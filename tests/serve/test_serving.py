@@ -7,6 +7,7 @@ from killswitch.journal import Journal
 from tests.fleet import wait_until
 from tests.notify.receiver import Receiver
 from tests.serve.rig import audit, records, write_inventory
+from tests.shapes import SHAPES, Planted
 
 
 def test_status_and_metrics_follow_the_connections_and_notices_go_out(fleet, controller, serve):
@@ -84,3 +85,16 @@ def test_two_instances_enforce_side_by_side_and_both_respect_a_resume(fleet, con
     ours.says(f"most servers have released {halt_id}")
     assert (ours.stop(), theirs.stop()) == (0, 0)
     assert (bots[0].running, bots[1].running) == (True, True)
+
+
+def test_an_armed_halt_doubts_what_a_cold_one_does(fleet, controller, serve):
+    SHAPES["retitled"].plant(it := Planted(fleet.server("a"), "bot"))
+    write_inventory(fleet, entries={"bot": {"servers": "a", "role": "trading", **it.entry}})
+    armed = serve()
+    result = controller.halt("trading").expect(1)
+    assert (armed.ran(result), it.named in result.step("bot")["detail"], bool(it.trading)) == (
+        True,
+        True,
+        True,
+    )
+    controller.status().expect(1)

@@ -208,6 +208,15 @@ def test_a_reading_does_not_vouch_for_a_halt_made_since_without_serve(rig, monke
     assert not rig.state()["fleet"]["success"]
 
 
+def test_a_failed_hook_is_not_verified_after_a_later_halt_or_a_restart(rig):
+    hooks = {"cancel": {"level": 2, "run": "false"}}
+    rig.start(hooks=hooks).api("halt", {"level": 2})
+    assert rig.api("halt", {"level": 1, "assets": ["BTC-USD"]}).json["success"]
+    assert not rig.state()["fleet"]["success"]
+    assert not rig.restart(hooks=hooks).state()["fleet"]["success"]
+    assert rig.restart().state()["fleet"]["success"]
+
+
 def test_the_state_follows_another_controller(rig, monkeypatch):
     monkeypatch.setattr("killswitch.serve.web.overview.PAUSE", 0.1)
     rig.start().api("halt", {"level": 1, "assets": ["BTC-USD"]})

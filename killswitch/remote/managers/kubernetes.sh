@@ -361,8 +361,8 @@ kubernetes_release() {
     for kubernetes_pair in $kubernetes_scalers; do
         [ "${kubernetes_pair#*=}" = 0 ] || continue
         ks_recall scaler "${kubernetes_pair%=*}" || continue
-        [ "$ks_recalled" = - ] || ks_recalled="=$ks_recalled"
-        kubernetes_annotate "${kubernetes_pair%=*}" "$ks_recalled" || { ks_gist && ks_set fault "KEDA is still paused: $ks_gist"; }
+        case $ks_recalled in -) kubernetes_change=- ;; *) kubernetes_change="=$ks_recalled" ;; esac
+        kubernetes_annotate "${kubernetes_pair%=*}" "$kubernetes_change" || { ks_gist && ks_set fault "KEDA is still paused: $ks_gist"; }
     done
 }
 
