@@ -94,7 +94,7 @@ def test_a_halt_stops_it_or_names_what_is_left(story, shape):
             assert it.named in step["detail"]
             assert trading(it, moment), "nothing is killed on a guess"
         else:
-            assert (step["status"], trading(it, moment)) == (verified, []), step
+            assert (step["status"], trading(it, moment)) == (verified, []), step["detail"]
 
 
 @every_shape

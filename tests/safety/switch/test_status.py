@@ -60,7 +60,7 @@ def test_a_later_record_stands_in_for_a_missed_one_only_if_it_covers_as_much(fle
     switch_for(fleet, servers={"b": DOWN}).halt(**missed)
     switch = switch_for(fleet)
     switch.halt(**later)
-    assert [one.server for one in switch.status().problems if one.kind == "record"] == (
+    assert [one.server for one in switch.status().problems if one.server] == (
         [] if covered else ["b"]
     )
 
