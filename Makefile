@@ -36,8 +36,10 @@ lint: $(VENV)/.installed
 faults: system-packages $(VENV)/.installed
 	$(BIN)/python -m tests.faults --seed $(SEED) --scenarios $(SCENARIOS)
 
-mutants: system-packages $(VENV)/.installed
-	$(BIN)/python -m tests.mutants
+mutants: system-packages tools $(VENV)/.installed
+	@scripts/system-packages.sh shfmt
+	$(BIN)/python -m tests.mutants python
+	$(BIN)/python -m tests.mutants shell
 
 bench: $(BENCH_VENV)/.installed
 	@scripts/system-packages.sh pdsh clustershell

@@ -324,9 +324,16 @@ ks_kill() {
         # shellcheck disable=SC2086
         kill -STOP $ks_fresh 2>/dev/null
         ks_frozen="$ks_frozen$ks_fresh" ks_rounds=$((ks_rounds + 1))
+        [ "$ks_rounds" -lt 3 ] || ks_frozen="$ks_frozen$(ks_freeze_newest)"
         # Only the manager can tell a clean-up command that has just begun from the daemon.
         [ -z "$ks_cleans" ] || ks_probe
         ks_scan
+    done
+    # One that changed its pid before it could be noted stands still now.
+    for ks_next in $ks_doomed; do
+        ks_load "$ks_next"
+        ks_get unnoted
+        [ -z "$ks_value" ] || ks_verb note
     done
     # CONT frees any that turned out to be another daemon's, or a clean-up command.
     # shellcheck disable=SC2086
@@ -342,6 +349,16 @@ ks_kill() {
     done
     ks_pause=1
     [ "$ks_rounds" -gt 0 ] || ks_pause=8
+}
+
+# One that takes a new pid faster than the whole table is judged is caught among the newest pids. So
+# short a scan can be wrong about an owner, so it only freezes, and a whole scan chooses what to kill.
+ks_freeze_newest() {
+    ks_standby='' ks_only_newest=1
+    ks_scan && ks_collect_doomed
+    # shellcheck disable=SC2086
+    [ -z "$ks_fresh" ] || kill -STOP $ks_fresh 2>/dev/null
+    printf %s "$ks_fresh"
 }
 
 ks_collect_doomed() {

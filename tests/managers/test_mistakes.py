@@ -60,7 +60,9 @@ def test_a_verb_with_no_function_fails_the_step(toy):
 
 
 def test_a_loop_over_the_drivers_own_variable_marks_no_other_daemon(toy):
-    rig = toy("template_probe() { for id; do :; done; state=down; [ $name = bot ] || ks_state down; }\n", Shared)
+    rig = toy(
+        "template_probe() { for id; do :; done; state=down; [ $name = bot ] || ks_state down; }\n", Shared
+    )
     rig.add("idle", start=False)
     bot = rig.add("bot")
     result = rig.switch("idle", "bot", timing=IMPATIENT).halt(2)

@@ -1,6 +1,7 @@
-"""Mutation testing of the plan and the switch: python -m tests.mutants [--sample N] [--match REGEX]
+"""Mutation testing: python -m tests.mutants {python,shell}
 
-It works on copies of the checkout. Each mutant faces some of the safety tests that run its line.
+It works on copies of the checkout. Each mutant faces some of the tests that run its line. For the shell
+it first prints which lines no test runs.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import collections
 import functools
 import multiprocessing
 import os
+import pickle
 import random
 import re
 import shutil
@@ -21,29 +23,53 @@ import pytest
 
 from tests.fleet import enter_sandbox
 from tests.fleet.server import CHECKOUT
-from tests.mutants.changes import mutants
+from tests.mutants import python, shell
 
-SUITES = [f"tests/safety/{name}" for name in ("switch", "armed", "driver", "fence", "hooks")]
-SUITES += ["tests/safety/actions/venues/test_halt.py"]
 PATIENCE = 40
 
 
-def survey(folder):
-    """For each source line, the tests that run it, quickest first."""
-    data = folder / "coverage"
-    options = ["-q", "-n4", "--cov", "--cov-context=test", "--cov-report=", "--durations=0", "-vv"]
-    env = {**os.environ, "COVERAGE_FILE": str(data)}
-    done = subprocess.run([sys.executable, "-m", "pytest", *options, *SUITES], env=env, capture_output=True)
-    assert done.returncode == 0, done.stdout.decode()[-5000:]
+def run_suites(arguments, checkout, **variables):
+    """The seconds that each test took, for those that passed."""
+    command = [sys.executable, "-m", "pytest", "-n4", "--dist=worksteal", "--durations=0", "-vv", *arguments]
+    done = subprocess.run(command, cwd=checkout, env=os.environ | variables, capture_output=True, text=True)
     seconds = collections.Counter()
-    for took, test in re.findall(r"(?m)^([\d.]+)s (?:setup|call) +(.*)$", done.stdout.decode()):
+    for took, test in re.findall(r"(?m)^([\d.]+)s (?:setup|call) +(.*)$", done.stdout):
         seconds[test] += float(took)
+    print(*re.findall(r"(?m)^(?:FAILED|ERROR) .{,250}", done.stdout), done.stdout.splitlines()[-1], sep="\n")
+    return {test: seconds[test] for test in re.findall(r"(?m)\] PASSED (.*?) ?$", done.stdout)}
+
+
+def survey_python(folder):
+    """For each source line, the tests that run it, quickest first."""
+    data = str(folder / "coverage")
+    options = ["--cov", "--cov-context=test", "--cov-report="]
+    seconds = run_suites([*options, *python.SUITES], CHECKOUT, COVERAGE_FILE=data)
     (measured := coverage.CoverageData(data)).read()
     return {
-        (path, line): sorted({test.rpartition("|")[0] for test in tests if test}, key=seconds.__getitem__)
-        for path in sources()
+        (path, line): sorted({test.rpartition("|")[0] for test in tests} & seconds.keys(), key=seconds.get)
+        for path in python.sources()
         for line, tests in measured.contexts_by_lineno(str(CHECKOUT / path)).items()
     }
+
+
+def survey_shell(folder):
+    copy, running = copy_checkout(folder / "probed"), collections.defaultdict(set)
+    # Every user of every server can write there.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as hits:
+        os.chmod(hits, 0o777)
+        places = shell.add_probes(copy, hits)
+        seconds = run_suites(shell.SUITES, copy, PYTHONPATH=str(copy))
+        tests = shell.read_hits(Path(hits), places)
+    shell.report(places, tests)
+    for place, some in zip(places, tests, strict=True):
+        running[place] |= some & seconds.keys()
+    return {place: sorted(some, key=seconds.get) for place, some in running.items()}
+
+
+def copy_checkout(copy):
+    shutil.copytree(CHECKOUT, copy, ignore=shutil.ignore_patterns(".*"))
+    (copy / ".tools").symlink_to(CHECKOUT / ".tools")
+    return copy
 
 
 def opponents(mutant, running):
@@ -56,16 +82,12 @@ def opponents(mutant, running):
     return tests[:2] + sorted(tests[2:], key=bearing.__getitem__, reverse=True)
 
 
-def sources():
-    return ["killswitch/plan.py", *sorted(map(str, Path("killswitch/switch").glob("*.py")))]
-
-
 def is_caught(folder, trial):
     """With no mutant, whether the tests fail by themselves."""
     mutant, tests = trial
     copy = folder / str(os.getpid())
     if not copy.exists():
-        shutil.copytree(CHECKOUT, copy, ignore=shutil.ignore_patterns(".*"))
+        copy_checkout(copy)
     if mutant:
         original = (copy / mutant.path).read_text()
         (copy / mutant.path).write_text(mutant.apply(original))
@@ -90,21 +112,36 @@ def _run(copy, tests):
     return pytest.main(["-x", "--tb=no", f"--timeout={PATIENCE}", f"--basetemp={copy}.tmp", *plugins, *tests])
 
 
+def survey(options, folder):
+    kept = options.survey or folder / "survey"
+    if not kept.exists():
+        kept.write_bytes(
+            pickle.dumps((survey_shell if options.language == "shell" else survey_python)(folder))
+        )
+    return pickle.loads(kept.read_bytes())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("language", choices=["python", "shell"])
+    parser.add_argument(
+        "--survey", type=Path, help="keep which tests run each line in this file, and reuse it"
+    )
+    parser.add_argument("--against", nargs="+", metavar="TEST", help="face these tests, and make no survey")
     parser.add_argument("--sample", type=int, help="try only this many, chosen with a fixed seed")
     parser.add_argument("--match", default="", help="try only those whose FILE:LINE matches")
     parser.add_argument("--tests", type=int, default=14, help="the most tests that one mutant faces")
     options = parser.parse_args()
     enter_sandbox()
     os.chdir(CHECKOUT)
-    every = [mutant for path in sources() for mutant in mutants(path, Path(path).read_text())]
+    language = {"python": python, "shell": shell}[options.language]
+    every = [one for path in language.sources() for one in language.mutants(path, Path(path).read_text())]
     chosen = [one for one in every if re.search(options.match, f"{one.path}:{one.line}")]
     chosen = random.Random(1).sample(chosen, min(options.sample or len(chosen), len(chosen)))
     caught = 0
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("fork").Pool(5) as pool:
-        running = survey(Path(folder))
-        trials = [(one, opponents(one, running)[: options.tests]) for one in chosen]
+        running = {} if options.against else survey(options, Path(folder))
+        trials = [(one, options.against or opponents(one, running)[: options.tests]) for one in chosen]
         for mutant in (mutant for mutant, tests in trials if not tests):
             print(f"NOT RUN {mutant}")
         trials = [trial for trial in trials if trial[1]]

@@ -86,13 +86,13 @@ ks_release_lane() {
     # shellcheck disable=SC2086
     ks_verb release $ks_open
     ks_each ks_recall_findings
-    ks_observe
+    ks_observe_start
     ks_now
     ks_each ks_start
     ks_pause=1
     while [ -n "$ks_open" ]; do
         ks_rest
-        ks_observe
+        ks_observe_start
         ks_each ks_await_start
     done
     ks_open=${ks_overtaken# }
@@ -101,7 +101,19 @@ ks_release_lane() {
 
 ks_fail_standing() { ks_verdict failed 'not started, because the halt record still stands'; }
 
-ks_is_up() { [ "$state" = up ] || { [ "$state" = down ] && [ -n "$pids" ] && [ "$manager" = process ]; }; }
+ks_observe_start() {
+    ks_observe
+    ks_each ks_follow_if_down
+}
+
+# A unit whose command is `docker start` ends at once, and only its container shows that it is up.
+ks_follow_if_down() { [ "$state" != down ] || [ -z "$wanted" ] || ks_follow_containers; }
+
+ks_is_up() {
+    ks_get running_containers
+    [ "$manager" != process ] || ks_value=$pids
+    [ "$state" = up ] || { [ "$state" = down ] && [ -n "$ks_value" ]; }
+}
 
 ks_start() {
     if ks_is_held; then

@@ -101,6 +101,7 @@ function read_table(    i, from, to, rounds) {
         if ((to += 0) < from) { read_range(from, from + 4096); from = 0 }
         read_range(from, to)
     }
+    for (i = 1; i <= total; i++) if ((to = parent[order[i]]) > 0) read_range(to - 1, to)
 }
 
 function read_range(from, to,    pid) {
@@ -330,7 +331,8 @@ function mains_of(id, own, n,    j, pid, up, wrapped, found) {
     }
     for (j = 1; j <= n; j++) {
         pid = own[j]
-        if ((direct[pid] == "" && !(parent[pid] in claim)) || (pid in wrapped)) continue
+        # One that has ended since has no uid, and must not pass for root's.
+        if ((direct[pid] == "" && !(parent[pid] in claim)) || (pid in wrapped) || uid_of(pid) == "") continue
         if (!owns(id, parent[pid]) || (parent[pid] in wrapped)) found = found " " pid "/" (uid_of(pid) + 0)
     }
     return substr(found, 2)

@@ -7,6 +7,7 @@
 ks_blind=
 ks_table=
 ks_thorough=
+ks_only_newest=
 
 # Rules travel on the scanner's input: on a command line the patterns would match themselves.
 ks_rule() {
@@ -40,7 +41,12 @@ ks_send_request() {
     set --
     if [ "$ks_table" = proc ]; then
         read -r _ _ _ _ ks_newest <"$ks_proc/loadavg"
-        set -- "$ks_proc"/[0-9]*
+        if [ -z "$ks_only_newest" ]; then
+            set -- "$ks_proc"/[0-9]*
+        else
+            ks_newest=$((ks_newest > 200 ? ks_newest - 200 : 1))
+            set -- "$ks_proc/1" "$ks_proc/$$"
+        fi
     fi
     printf '%s %s\n%s' "${ks_newest:-0}" "$*" "$ks_rules"
 }

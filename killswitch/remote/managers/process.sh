@@ -2,7 +2,7 @@
 # Plain processes, found by their command line. Nothing manages them, so the driver does the
 # signalling and there is no hold.
 #
-# Reads: m_user, m_pidfile and m_start. Sets: state, why and fault.
+# Reads: m_user, m_pidfile and m_start. Sets: state, why, fault and unnoted.
 
 process_probe() {
     for process_id; do
@@ -30,8 +30,10 @@ process_choose_main() {
 process_note() {
     ks_read_pidfile
     process_choose_main
+    ks_set unnoted 1
     [ -n "$process_main" ] || return 0
     ks_folder_of "$process_main"
+    [ -z "$ks_value" ] || ks_set unnoted ''
     ks_fact ran "$process_uid" "$ks_value"
 }
 

@@ -60,9 +60,7 @@ def test_a_later_record_stands_in_for_a_missed_one_only_if_it_covers_as_much(fle
     switch_for(fleet, servers={"b": DOWN}).halt(**missed)
     switch = switch_for(fleet)
     switch.halt(**later)
-    assert [one.server for one in switch.status().problems if one.server] == (
-        [] if covered else ["b"]
-    )
+    assert [one.server for one in switch.status().problems if one.server] == ([] if covered else ["b"])
 
 
 def test_an_env_file_that_was_put_back_fails_it(fleet):

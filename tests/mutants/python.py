@@ -1,8 +1,12 @@
-"""Every small change to one source file that should make some test fail."""
+"""Every small change to the plan and the switch that should make some test fail."""
 
 import ast
 import copy
 from dataclasses import dataclass
+from pathlib import Path
+
+SUITES = [f"tests/safety/{name}" for name in ("switch", "serve", "driver", "fence", "hooks")]
+SUITES += ["tests/safety/actions/venues/test_halt.py"]
 
 _OPPOSITES = [
     (ast.Eq, ast.NotEq),
@@ -33,6 +37,10 @@ class Mutant:
         changed = _change(node)
         node.__class__, node.__dict__ = type(changed), vars(changed)
         return ast.unparse(tree)
+
+
+def sources():
+    return ["killswitch/plan.py", *sorted(map(str, Path("killswitch/switch").glob("*.py")))]
 
 
 def mutants(path, source):

@@ -1,0 +1,38 @@
+"""Each shape on a fleet of its own: pytest tests/shapes/alone.py -k NAME
+
+`make test` plays them all on one fleet instead, which is quicker. This is for work on one shape, and for
+the mutants, which have to be judged by one test at a time.
+"""
+
+import pytest
+
+from tests.fleet import PIN, require, wait_until
+from tests.shapes import SHAPES, Planted
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_it_is_stopped_or_named_and_comes_back(fleet, controller, name):
+    shape = SHAPES[name]
+    require(*shape.needs)
+    server = fleet.server("main", systemd="systemd" in shape.needs)
+    shape.plant(it := Planted(server, "bot", "guest" if shape.agent else "root"))
+    it.wait_until_up()
+    entry = {"servers": "main", "role": "agent" if shape.agent else "trading", **it.entry}
+    fleet.inventory(daemons={"bot": entry, **it.others}, timing={"grace": "500ms", "settle": "300ms"})
+    spared = [bot.books for bot in it.spared]
+
+    drilled = controller.run("drill", "agents", "--json", pin=PIN).step("bot")
+    assert (drilled["status"] in ("failed", "unknown")) == (bool(it.named) and name != "restart_loop")
+    halted = controller.halt("agents").expect(1 if it.named else 0).step("bot")
+    assert bool(it.trading) == bool(it.named)
+    assert it.named in halted["detail"]
+    controller.status().expect(1 if it.named else 0)
+    if it.named:
+        it.remedy()
+        controller.halt("agents").expect(0)
+    assert it.trading == []
+
+    controller.resume().expect(0)
+    wait_until(it.is_back, f"{it.work} to be back")
+    assert [bot.books for bot in it.spared] == spared
+    assert [bot for bot in it.unstarted if bot.starts] == []
