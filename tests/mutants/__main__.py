@@ -55,7 +55,7 @@ def survey_python(folder):
 def survey_shell(folder):
     copy, running = copy_checkout(folder / "probed"), collections.defaultdict(set)
     # Every user of every server can write there.
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as hits:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as hits:
         os.chmod(hits, 0o777)
         places = shell.add_probes(copy, hits)
         seconds = run_suites(shell.SUITES, copy, PYTHONPATH=str(copy))

@@ -17,8 +17,12 @@ def test_it_is_stopped_or_named_and_comes_back(fleet, controller, name):
     server = fleet.server("main", systemd="systemd" in shape.needs)
     shape.plant(it := Planted(server, "bot", "guest" if shape.agent else "root"))
     it.wait_until_up()
-    entry = {"servers": "main", "role": "agent" if shape.agent else "trading", **it.entry}
-    fleet.inventory(daemons={"bot": entry, **it.others}, timing={"grace": "500ms", "settle": "300ms"})
+
+    def declare():
+        entry = {"servers": "main", "role": "agent" if shape.agent else "trading", **it.entry}
+        fleet.inventory(daemons={"bot": entry, **it.others}, timing={"grace": "500ms", "settle": "300ms"})
+
+    declare()
     spared = [bot.books for bot in it.spared]
 
     drilled = controller.run("drill", "agents", "--json", pin=PIN).step("bot")
@@ -29,6 +33,7 @@ def test_it_is_stopped_or_named_and_comes_back(fleet, controller, name):
     controller.status().expect(1 if it.named else 0)
     if it.named:
         it.remedy()
+        declare()
         controller.halt("agents").expect(0)
     assert it.trading == []
 

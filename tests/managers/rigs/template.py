@@ -13,7 +13,7 @@ _SCRIPT = """\
 daemon() { start-stop-daemon --pidfile /run/NAME.pid "$@"; }
 case $1 in
     start) daemon --start --background --make-pidfile --startas /srv/NAME/start ;;
-    stop) daemon --stop ;;
+    stop) daemon --stop --retry 30 ;;
     status) daemon --status ;;
 esac
 """

@@ -159,3 +159,20 @@ def test_a_pattern_that_matched_nothing_says_who_has_seen_the_daemon(fleet):
         ("nothing matched; a drill has seen it here", {"matched": False, "seen": True}),
         ("nothing matched; an earlier halt has seen it here", {"matched": False, "seen": True}),
     ]
+
+
+def test_a_bot_that_changes_its_pid_faster_than_a_scan_is_killed_and_comes_back_as_it_was(fleet):
+    server = fleet.server("a")
+    slow = """#!/bin/sh
+        request=$(cat)
+        printf '%s\\n' "$request" | /usr/bin/mawk "$@"
+        case $request in *' /proc/'*' /proc/'*' /proc/'*) sleep 0.25 ;; esac
+    """
+    server.install("mawk", slow)
+    bot = Bot(server, "bot", "hopper", "trader").spawn()
+    start = f"echo $(id -un) $PWD >orders/../started; exec {bot.command}"
+    entries = {"bot": listed(bot, process={"match": bot.match, "start": start})}
+    switch = switch_for(fleet, entries=entries, timing={"grace": "0s", "settle": "0s", "deadline": "60s"})
+    assert (step(switch.halt(2), "bot").status, bot.books) == ("done", [])
+    succeeded(switch.resume())
+    assert server.read("/srv/bot/started") == "trader /srv/bot\n"

@@ -153,3 +153,91 @@ def test_a_failed_question_never_costs_a_protected_dependent(fleet, server, brok
 def test_a_unit_that_refuses_a_manual_stop_and_is_down_is_already_stopped(fleet, server):
     server.service("bot", unit="RefuseManualStop=yes", start=False)
     assert step(switch_for(fleet, entries={"bot": unit("bot")}).halt(2), "bot").status == "already"
+
+
+@pytest.mark.parametrize("needed_by_another", [False, True])
+def test_a_protected_unit_that_stops_when_unneeded_is_not_left_unneeded(fleet, server, needed_by_another):
+    guard = server.service("guard", unit="StopWhenUnneeded=yes", enable=False, start=False)
+    bot = server.service("bot", unit="Wants=guard.service")
+    if needed_by_another:
+        server.service("other", unit="Wants=guard.service")
+    guard.wait_until_up()
+    result = switch_for(fleet, entries={"bot": unit("bot"), "guard": unit("guard", "protected")}).halt(2)
+    assert (result.success, bot.gone, guard.running) == (needed_by_another, needed_by_another, True)
+
+
+def test_a_set_whose_members_cannot_be_listed_is_unknown(fleet, server):
+    bot = server.service("desk-bot")
+    server.install(
+        "systemctl", '#!/bin/sh\ncase "$*" in *list-units*) exit 2 ;; esac\nexec /usr/bin/systemctl "$@"\n'
+    )
+    found = step(switch_for(fleet, entries={"desk": unit("desk-*")}).halt(2), "desk")
+    assert (found.status, "cannot list its members" in found.detail, bot.running) == ("unknown", True, True)
+
+
+def test_a_standby_that_cannot_be_held_fails_the_step(fleet, server):
+    server.service("standby", enable=False, start=False)
+    bot = server.service("bot", unit="OnFailure=standby.service")
+    server.run("mkdir -p /run/systemd/system && : >/run/systemd/system/standby.service.d")
+    found = step(switch_for(fleet, entries={"bot": unit("bot")}).halt(2), "bot")
+    assert (found.status, "may have started standby.service" in found.detail, bot.gone) == (
+        "failed",
+        True,
+        True,
+    )
+
+
+def test_a_template_is_not_held_at_the_cost_of_a_protected_instance(fleet, server):
+    _, guard = instances(server, "btc", "guard", start=["btc", "guard"])
+    server.write("/etc/systemd/system/bot@guard.service.d", "")
+    entries = {"bots": unit("bot@*"), "guard": unit("bot@guard", "protected")}
+    found = step(switch_for(fleet, entries=entries).halt(2), "bots")
+    assert (found.status, "not held" in found.detail) == ("failed", True)
+    server.systemctl("restart", "bot@guard")
+    guard.wait_for()
+
+
+def sharing_tmux(server, second):
+    """The unit starts a tmux server, and someone else then opens a session there."""
+    bot, other = Bot(server, "bot"), Bot(server, "other")
+    server.unit("bot.service", f"[Service]\nType=forking\nExecStart=/usr/bin/tmux new -d {bot.command}\n")
+    bot.wait_for()
+    server.run(["tmux", "new", "-d", second % other.command])
+    return bot, other.wait_for()
+
+
+@needs("tmux")
+def test_a_unit_is_left_active_if_its_stop_cannot_be_kept_from_other_sessions(fleet, server):
+    _, other = sharing_tmux(server, "%s")
+    server.run("mkdir -p /run/systemd/system && : >/run/systemd/system/bot.service.d")
+    timing = {"grace": "0s", "settle": "0s", "deadline": "6s"}
+    found = step(switch_for(fleet, entries={"bot": unit("bot")}, timing=timing).halt(2), "bot")
+    assert (found.status, "would end other sessions" in found.detail) == ("failed", True)
+    other.wait_for_an_order()
+
+
+@needs("tmux")
+def test_an_orphan_of_another_session_is_not_taken_for_the_units(fleet, server):
+    bot, other = sharing_tmux(server, "setsid -f %s; exec sh")
+    succeeded(switch_for(fleet, entries={"bot": unit("bot", match=bot.match)}).halt(2))
+    assert bot.books == []
+    other.wait_for_an_order()
+
+
+def test_a_resume_says_what_keeps_a_unit_from_coming_back(fleet, server):
+    for name in ("removed", "locked", "binds"):
+        server.service(name)
+    server.service("bound", unit="BindsTo=binds.service")
+    server.service("idle", start=False)
+    switch = switch_for(fleet, entries={name: unit(name) for name in ("removed", "locked", "binds", "idle")})
+    succeeded(switch.halt(2))
+    server.run(
+        """cd /etc/systemd/system && rm removed.service idle.service
+        printf '[Service]\\nExecStartPre=/bin/false\\nRestart=no\\n' >>bound.service
+        mount --bind -o ro locked.service.d locked.service.d"""
+    )
+    result = switch.resume()
+    assert "use --leave-down" in step(result, "removed").detail
+    assert "cannot remove" in step(result, "locked").detail
+    assert "bound.service, which stopped with it, did not start again" in step(result, "binds").detail
+    assert {one.name for one in result.failures} == {"removed", "locked", "binds"}

@@ -1,0 +1,68 @@
+"""A daemon that is only a client of a container engine. tests/shapes has the cases that end well."""
+
+import pytest
+
+from tests.fleet import needs
+from tests.managers.rigs.containers import Docker
+from tests.safety.rig import step, succeeded, switch_for
+from tests.shapes import Bot
+
+pytestmark = needs("systemd", "docker")
+BOX = "--network=none -v /usr:/usr:ro -v /srv:/srv box"
+TIMING = {"grace": "300ms", "settle": "150ms", "deadline": "12s"}
+
+
+@pytest.fixture(scope="module")
+def server(module_fleet):
+    return Docker(module_fleet, server=module_fleet.server("a", systemd=True)).server
+
+
+def run_by_a_unit(server, name, options=""):
+    bot = Bot(server, name)
+    server.unit(
+        f"{name}.service", f"[Service]\nExecStart=/usr/bin/env docker run {options} {BOX} {bot.command}\n"
+    )
+    return bot.wait_for(), {name: {"servers": "a", "role": "trading", "systemd": name}}
+
+
+def switch(server, entries):
+    return switch_for(server.fleet, entries=entries, timing=TIMING)
+
+
+def test_neither_of_two_containers_that_look_alike_is_stopped_on_a_guess(server):
+    bot, entries = run_by_a_unit(server, "twin")
+    server.run(f"docker run -d {BOX} {bot.command}")
+    bot.wait_for(2)
+    found = step(switch(server, entries).halt(2), "twin")
+    assert (found.status, "give that a --name" in found.detail, len(bot.books)) == ("failed", True, 2)
+
+
+def test_a_container_that_holds_a_protected_daemon_is_left_running(server):
+    bot, entries = run_by_a_unit(server, "host", "--name host")
+    entries["guard"] = {"servers": "a", "role": "protected", "process": Bot(server, "guard").match}
+    server.run("docker exec -d host /srv/guard/bot")
+    found = step(switch(server, entries).halt(2), "host")
+    assert (found.status, "protected guard runs in its container host" in found.detail) == ("failed", True)
+    bot.wait_for_an_order()
+
+
+def test_a_container_that_its_engine_would_start_again_is_stopped_but_not_held(server):
+    bot, entries = run_by_a_unit(server, "always", "--name always --restart=always")
+    found = step(switch(server, entries).halt(2), "always")
+    assert (found.status, found.held, "with container always" in found.detail) == ("done", False, True)
+    assert bot.books == []
+
+
+def test_an_engine_that_gives_no_answer_leaves_the_step_unknown_until_it_does(server):
+    bot, entries = run_by_a_unit(server, "mute", "--name mute")
+    halting = switch(server, entries)
+    server.install("docker", "#!/bin/sh\necho 'out of order'; exit 1\n")
+    try:
+        found = step(halting.halt(2), "mute")
+        states = [daemon.state for daemon in halting.status().daemons if daemon.name == "mute"]
+    finally:
+        server.run("rm /usr/local/sbin/docker")
+    assert (found.status, "out of order" in found.detail, states) == ("unknown", True, ["unknown"])
+    bot.wait_for_an_order()
+    succeeded(halting.halt(2))
+    assert bot.books == []
