@@ -5,17 +5,20 @@ BENCH_VENV ?= .venv-bench
 # The tests mostly wait for servers, so more workers than cores pay.
 WORKERS ?= 4
 SEED ?= 1
-SCENARIOS ?= 500
+SCENARIOS ?= 1000
 
 BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check
 SHELL_FILES = .ci/run $(shell find killswitch scripts tests $(wildcard benchmarks playbooks) -name '*.sh')
 
-.PHONY: demo test test-kubernetes tools lint faults mutants bench constraints system-packages
+.PHONY: demo quick test test-kubernetes tools lint faults mutants bench constraints system-packages
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/killswitch demo
+
+quick: lint
+	QUICK=1 CI= $(BIN)/pytest -q -rfE -n $(WORKERS) --dist worksteal
 
 test: system-packages tools lint
 	scripts/test.sh $(BIN) $(WORKERS)

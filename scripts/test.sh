@@ -17,7 +17,7 @@ done
 run() {
     stage=$1
     shift
-    "$bin/pytest" -q -n "$workers" --dist worksteal --durations 10 --junitxml "$reports/$stage.xml" "$@" ||
+    "$bin/pytest" -q -n "$workers" --dist loadgroup --durations 10 --junitxml "$reports/$stage.xml" "$@" ||
         failed="$failed, $stage tests"
 }
 

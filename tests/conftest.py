@@ -31,6 +31,17 @@ def pytest_configure(config):
     capture.suspend_global_capture()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a fleet or a story go to one worker, so that it is set up once."""
+    for item in items:
+        if {"story", "module_fleet", "engine", "wheel"} & {*item.fixturenames}:
+            manager = getattr(item, "callspec", None) and item.callspec.params.get("story")
+            item.add_marker(
+                pytest.mark.xdist_group(f"{item.path.stem}-{getattr(manager, '__name__', manager)}")
+            )
+
+
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.getplugin("terminalreporter")
     skipped = reporter and (reporter.stats.get("skipped") or reporter.stats.get("xfailed"))

@@ -1,5 +1,7 @@
 """Skips that name what is missing. In CI, conftest.py turns every skip into a failure."""
 
+import os
+
 from tests.fleet import sandbox
 
 _BUNDLES = {
@@ -30,6 +32,8 @@ def require(*wanted):
 
 
 def _lacks(name):
+    if "QUICK" in os.environ:
+        return ["more time than `make quick` has"]
     if name in _BUNDLES:
         return missing(*_BUNDLES[name])
     if name == "sandbox":

@@ -5,7 +5,7 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
-SUITES = [f"tests/safety/{name}" for name in ("switch", "serve", "driver", "fence", "hooks")]
+SUITES = [f"tests/safety/{name}" for name in ("switch", "serve", "remote", "actions/fence", "actions/hooks")]
 SUITES += ["tests/safety/actions/venues/test_halt.py"]
 
 _OPPOSITES = [

@@ -10,10 +10,14 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.fleet.server import CHECKOUT
+
 FOLDER = Path("killswitch/remote")
-SUITES = [f"tests/safety/{name}" for name in ("driver", "switch", "fence", "serve", "remote", "actions")]
+SUITES = [f"tests/safety/{name}" for name in ("remote", "switch", "serve", "actions")]
 SUITES += ["tests/managers", "tests/drill", "tests/export", "tests/acceptance", "tests/shapes/alone.py"]
-SUITES += ["--ignore=tests/acceptance/test_shapes.py", "--ignore=tests/managers/test_mistakes.py"]
+SUITES += ["--ignore=tests/acceptance/test_shapes.py"]
+if (CHECKOUT / ".tools/kubernetes").exists():
+    SUITES += ["tests/managers/kubernetes"]
 
 # The functions that decide whether a daemon is stopped, and that keep a halt from what is not its own.
 MUTATED = {

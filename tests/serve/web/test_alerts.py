@@ -11,7 +11,7 @@ from killswitch.alerts import intake
 from killswitch.journal import Journal
 from tests.alerts.samples import alert, datadog, group, pagerduty
 from tests.fleet import wait_until
-from tests.web.rig import EVERYONE, RULES, SECRET, TRADERS
+from tests.serve.web.rig import EVERYONE, RULES, SECRET, TRADERS
 
 RUNAWAY = group(alert(annotations={"summary": "900 orders a second"}))
 

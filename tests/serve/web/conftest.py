@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.notify.receiver import Receiver
-from tests.web.rig import Rig
+from tests.serve.web.rig import Rig
 
 
 @pytest.fixture

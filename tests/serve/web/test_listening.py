@@ -12,7 +12,7 @@ from killswitch.serve.web import listener
 from killswitch.serve.web.server import check, needs_rebind, serving
 from tests.alerts.samples import alert, group
 from tests.fleet import needs, wait_until
-from tests.web.rig import EVERYONE, TOKENS, TRADERS
+from tests.serve.web.rig import EVERYONE, TOKENS, TRADERS
 
 
 @pytest.fixture

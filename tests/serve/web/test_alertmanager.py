@@ -10,7 +10,7 @@ import yaml
 
 from tests.alerts.samples import PLAYBOOKS
 from tests.fleet import Controller, needs, wait_until
-from tests.web.rig import EVERYONE, SECRET, TRADERS
+from tests.serve.web.rig import EVERYONE, SECRET, TRADERS
 
 pytestmark = needs("sandbox", "prometheus-alertmanager", "amtool")
 

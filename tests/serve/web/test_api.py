@@ -13,7 +13,7 @@ from killswitch.serve.web.auth import hash_token
 from killswitch.session import Session
 from tests.alerts.samples import PLAYBOOKS
 from tests.fleet import wait_until
-from tests.web.rig import EVERYONE, PHRASE, PIN, TOKENS, TRADERS
+from tests.serve.web.rig import EVERYONE, PHRASE, PIN, TOKENS, TRADERS
 
 ROUTES = [("GET", name) for name in ("state", "status", "log", "questions", "session")] + [
     ("POST", name) for name in ("plan", "halt", "resume", "answer")

@@ -5,7 +5,7 @@ import socket
 
 from killswitch import Level
 from killswitch.cli import main
-from tests.web.rig import EVERYONE, PIN, TRADERS
+from tests.serve.web.rig import EVERYONE, PIN, TRADERS
 
 
 def test_a_dead_notifier_is_reported_and_changes_neither_the_halt_nor_its_exit_code(rig, receiver, capfd):

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from killswitch.session import Session
 from tests.alerts.samples import alert, group
 from tests.fleet import needs, wait_until
-from tests.web.rig import EVERYONE, PHRASE, PIN, TOKENS, TRADERS
+from tests.serve.web.rig import EVERYONE, PHRASE, PIN, TOKENS, TRADERS
 
 pytestmark = needs("chromium")
 expect.set_options(timeout=30_000)
