@@ -228,7 +228,7 @@ ks_advance() {
         ks_fail_respawned
     elif [ "$ks_clock" -lt "$due" ] && ! ks_keeps_returning; then
         [ -n "$was" ] || ! ks_is_running || { ks_describe && ks_verb note; ks_mark_running; }
-    elif [ "$phase" != killed ] || [ "$ks_clock" -lt "$((due + ks_patience))" ]; then
+    elif [ "$phase" != killed ] || [ "$ks_clock" -lt "$((due + ks_patience))" ] || ks_has_unkilled; then
         ks_doomed="$ks_doomed $id"
     else
         ks_give_up
@@ -305,6 +305,21 @@ ks_keeps_returning() {
     ks_get returns
     ks_put returns "x$ks_value"
     [ "$returns" = xxx ]
+}
+
+# On a busy server, the manager may start it again before the request to stop arrives, and one round may
+# use up all our patience. So a process that has had no KILL earns another round, three times at most.
+ks_has_unkilled() {
+    ks_get extra_rounds
+    [ "$ks_value" != xxx ] && [ "$state" != unknown ] || return 1
+    ks_put extra_rounds "x$ks_value"
+    ks_get running_containers
+    [ -z "$ks_value" ] || return 0
+    ks_get killed
+    for ks_pid in $pids; do
+        ks_in "$ks_pid" "$ks_value" || return 0
+    done
+    [ "$state" = flux ]
 }
 
 ks_fail_respawned() {

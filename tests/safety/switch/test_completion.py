@@ -113,3 +113,23 @@ def test_the_failure_of_a_member_that_its_set_no_longer_has_is_forgotten():
         table.put(Step(Kind.DAEMON, f"desk/{name}", "a", status, data={"set": "desk"}))
     table.forget_members(whole, {"desk/still"})
     assert [one.name for one in table.steps] == ["desk/still", "desk/stopped"]
+
+
+async def test_a_waiting_halt_outlasts_the_loss_of_a_server_that_it_has_halted(fleet, server, tmp_path):
+    bot, hooks = (
+        server.daemon("bot"),
+        {"cancel": {"level": 2, "run": f"echo >>{tmp_path}/tries; test -e {tmp_path}/mended"}},
+    )
+    switch = switch_for(fleet, bot, hooks=hooks, timing={"deadline": "1s", "settle": "0s"})
+    waiting = asyncio.create_task(switch.halt_async(2, wait=True))
+
+    def tries():
+        return len((tmp_path / "tries").read_text()) if (tmp_path / "tries").exists() else 0
+
+    await until(lambda: tries() >= 2)
+    with server.black_hole():
+        before = tries()
+        await until(lambda: tries() >= before + 2)
+    (tmp_path / "mended").touch()
+    succeeded(await waiting)
+    assert (bot.gone, len(records(server))) == (True, 1)

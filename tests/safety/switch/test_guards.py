@@ -115,3 +115,17 @@ async def test_each_level_has_exactly_its_guard(prod, level, pin, phrase, withou
 @pytest.mark.parametrize(("pin_hash", "refusal"), [("none", None), (None, guards.NO_PIN_SET)])
 async def test_only_an_explicit_opt_out_drops_the_pin(prod, pin_hash, refusal):
     assert await guards.check_pin(replace(prod, pin_hash=pin_hash), Level.ALL, PIN) == refusal
+
+
+@pytest.mark.parametrize(
+    ("pin_hash", "asked"),
+    [(hash_pin(PIN), True), ("none", False), (None, False)],
+    ids=["hash", "none", "absent"],
+)
+def test_a_person_is_asked_for_the_pin_only_if_some_answer_could_be_right(fleet, pin_hash, asked):
+    fleet.server("a")
+    inventory = replace(switch_for(fleet).inventory, pin_hash=pin_hash)
+    assert [guards.asks_for_pin(inventory, level) for level in (Level.TRADING, Level.AGENTS)] == [
+        False,
+        asked,
+    ]

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -91,3 +92,11 @@ def test_retirement_excuses_any_failure_but_a_running_daemon(prod, word, running
 
 def test_the_summary_passes_over_an_excused_step():
     assert summary([replace(BOT, status=Status.UNKNOWN, excused=True)]) is None
+
+
+@pytest.mark.parametrize("fields", [("7", "btc", "done"), ("0", "btc", "splendid")])
+def test_a_member_of_no_set_or_with_no_verdict_makes_no_step(fields):
+    table = StepTable()
+    verdicts = Verdicts(SimpleNamespace(retired=None), [RECORD, BOT], table)
+    verdicts.take_member(Event("member", fields))
+    assert [one.name for one in table.steps if "/" in one.name] == []

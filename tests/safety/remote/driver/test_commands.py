@@ -3,6 +3,7 @@
 import pytest
 
 from tests.safety.rig import step, succeeded, switch_for
+from tests.shapes import Bot
 
 HURRIED = {"grace": "100ms", "settle": "100ms", "deadline": "4s"}
 
@@ -58,3 +59,19 @@ def test_a_command_that_hangs_does_not_hold_up_its_neighbour(fleet, bot):
 
     succeeded(switch_for(fleet, other, entries=managed(bot, status=waits)).halt(2, on_step=on_step))
     assert order[-2:] == ["other", "legacy"]
+
+
+def test_a_copy_that_starts_while_a_slow_kill_uses_up_the_patience_is_killed_too(fleet):
+    server = fleet.server("a")
+    bot = Bot(server, "bot", "stubborn").spawn()
+    command = {
+        "stop": "true",
+        "status": f"pgrep -f '{bot.match}' || exit 3",
+        "kill": f"setsid -f {bot.command} >/dev/null 2>&1; sleep 5.2",
+        "match": bot.match,
+    }
+    entries = {"bot": {"servers": "a", "role": "trading", "command": command}}
+    result = switch_for(
+        fleet, entries=entries, timing={"grace": "0s", "settle": "0s", "deadline": "30s"}
+    ).halt(2)
+    assert (step(result, "bot").status, bot.starts, bot.books) == ("done", 2, [])
