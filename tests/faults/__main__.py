@@ -1,4 +1,4 @@
-"""Run the fault campaign: python -m tests.faults --seed 1 --scenarios 500"""
+"""Run the fault campaign: python -m tests.faults --seed 1 --scenarios 1000"""
 
 import argparse
 import collections
@@ -42,7 +42,7 @@ def play(seed, names, number):
 def parse_arguments():
     parser = argparse.ArgumentParser(description="Mix halts and resumes with faults, and judge from outside.")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--scenarios", type=int, default=500)
+    parser.add_argument("--scenarios", type=int, default=1000)
     parser.add_argument("--first", type=int, default=1, help="the number of the first scenario")
     parser.add_argument("--fleets", type=int, default=4, help="how many scenarios run side by side")
     parser.add_argument("--commit", help="try that commit's package, with the shapes that it can describe")

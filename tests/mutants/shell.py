@@ -14,10 +14,11 @@ from tests.fleet.server import CHECKOUT
 
 FOLDER = Path("killswitch/remote")
 SUITES = [f"tests/safety/{name}" for name in ("remote", "switch", "serve", "actions")]
-SUITES += ["tests/managers", "tests/drill", "tests/export", "tests/acceptance", "tests/shapes/alone.py"]
-SUITES += ["--ignore=tests/acceptance/test_shapes.py"]
-if (CHECKOUT / ".tools/kubernetes").exists():
-    SUITES += ["tests/managers/kubernetes"]
+SUITES += ["tests/drill", "tests/export", "tests/acceptance", "tests/shapes/alone.py"]
+SUITES += sorted(str(path.relative_to(CHECKOUT)) for path in CHECKOUT.glob("tests/managers/test_*.py"))
+SUITES += ["tests/managers/kubernetes"] * (CHECKOUT / ".tools/kubernetes").exists()
+# The first is too slow to judge a mutant by, and the second objects to the probes.
+SUITES += ["--ignore=tests/acceptance/test_shapes.py", "-k", "not calls_only_listed_helpers"]
 
 # The functions that decide whether a daemon is stopped, and that keep a halt from what is not its own.
 MUTATED = {

@@ -17,14 +17,6 @@ ks_offer_fact() {
     "$ks_fact_function" "$@"
 }
 
-# ks_first_fact NAME sets ks_value to the oldest such fact, or to nothing.
-ks_first_fact() {
-    ks_value=
-    ks_each_fact "$1" ks_take_first
-}
-
-ks_take_first() { [ -n "$ks_value" ] || ks_value=${1-}; }
-
 # The ids are released first: from then on no run of those halts can begin here.
 ks_begin_release() {
     ks_login_umask=$(umask)
