@@ -243,7 +243,7 @@ ks_advance_gone() {
         ks_put due "$((ks_clock + ks_settle))"
     elif [ "$phase" = settling ] && [ "$ks_clock" -lt "$due" ]; then
         return
-    elif ks_has_open_members; then
+    elif ks_has_open_members || ks_catch_up; then
         ks_put due "$((ks_clock + 8))"
     else
         ks_conclude

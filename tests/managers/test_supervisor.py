@@ -53,3 +53,15 @@ def test_nothing_is_stopped_that_would_take_a_protected_process_along(fleet):
     assert "protected child" in step(result, "host").detail
     assert [step(result, name).status for name in ("parent", "host", "everything")] == ["failed"] * 3
     assert (guard.pids, host.pids, host.children) == before
+
+
+def test_a_group_with_a_protected_member_is_not_stopped_whole_while_its_listing_fails(fleet):
+    rig = Supervisor(fleet)
+    more = "[group:desk]\nprograms=bot,guard\n"
+    bot, guard = rig.add_all({"bot": "plain", "guard": "plain"}, more=more).values()
+    rig.server.install(
+        "supervisorctl", '#!/bin/sh\n[ "$3" = status ] || exec /usr/bin/supervisorctl "$@"\nexit 1\n'
+    )
+    entries = {"desk": rig.entry("desk:*"), "guard": rig.entry("desk:guard", "protected")}
+    assert step(rig.switch(entries=entries, timing=IMPATIENT).halt(2), "desk").status == "unknown"
+    assert (bot.running, guard.running) == (True, True)

@@ -61,8 +61,9 @@ ks_follow_words() {
     ks_parse_client $ks_words
     set +f
     [ -n "$ks_action" ] || return 0
-    ks_matches='' ks_projects=''
+    ks_matches='' ks_projects='' ks_is_local=''
     case $ks_host in '' | unix:///var/run/docker.sock | unix:///run/docker.sock)
+        ks_is_local=1
         # Every user shares one dockerd, but each has a podman of their own.
         [ "$ks_engine" = podman ] || ks_client_uid=
         ks_list_containers "$ks_engine:${ks_client_uid#0}" || return 1
@@ -73,7 +74,34 @@ ks_follow_words() {
     case $ks_action:$ks_matches in run:\ *\ *) ks_matches= ;; esac
     case $ks_projects in \ *\ *) ks_matches= ;; esac
     for ks_container in $ks_matches; do ks_keep_finding container "$ks_listed_by:$ks_container"; done
-    [ -n "$ks_matches" ] || [ -z "$ks_client" ] || [ "$ks_action:$ks_host" = start: ] || ks_keep_finding hidden container
+    [ -n "$ks_matches" ] || [ -z "$ks_client" ] || [ "$ks_action:$ks_host" = start: ] || ks_keep_lost_container
+}
+
+# The client's container may have just ended, or be about to start. So this keeps what a later look needs:
+# container:ENGINE:UID:EARLIEST-START:NAME. Of an engine elsewhere nothing can be found out.
+ks_keep_lost_container() {
+    [ -z "$ks_is_local" ] && { ks_keep_finding hidden container; return; }
+    ks_name=
+    case $ks_action:$ks_operands in run:*' --name'[=\ ]*) ks_name=${ks_operands#*' --name'?} && ks_name=${ks_name%% *} ;; esac
+    case $ks_name in *[!A-Za-z0-9_.-]*) ks_name= ;; esac
+    [ "$ks_action" != up ] || ks_client_start=0
+    ks_keep_finding hidden "container:$ks_listed_by:$ks_client_start:$ks_name"
+}
+
+# ks_may_run_container FINDING: whether a container that runs now could be the one that was not found.
+ks_may_run_container() {
+    case $1 in *:*:*:*:*) ks_text=${1#*:} ;; *) return 0 ;; esac
+    ks_name=${ks_text##*:} ks_text=${ks_text%:*}
+    ks_earliest=${ks_text##*:} ks_listed_by='' ks_candidates=''
+    ks_list_containers "${ks_text%:*}" || return 0
+    ks_read_lines ks_consider_lost "$ks_containers"
+    [ -n "$ks_candidates" ]
+}
+
+ks_consider_lost() {
+    [ "$1" = container ] && [ "${3#/}" = "${ks_name:-${3#/}}" ] || return 0
+    ks_start_of "$4"
+    [ "${ks_value:-$ks_earliest}" -lt "$ks_earliest" ] || ks_candidates=1
 }
 
 # ks_parse_client WORD... sets ks_engine, ks_action (run, start, up or nothing) and ks_operands.

@@ -78,6 +78,7 @@ ks_release_lane() {
     # shellcheck disable=SC2086
     ks_verb release $ks_open
     ks_each ks_recall_findings
+    ks_each ks_recall_description
     ks_observe_start
     ks_now
     ks_each ks_start

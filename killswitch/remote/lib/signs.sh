@@ -66,6 +66,7 @@ ks_describe() {
     [ -z "$m_pidfile" ] || ks_put program "$(readlink "$ks_proc/$ks_worker/exe" 2>/dev/null)"
     ks_get new_prints && ks_put prints "$ks_value"
     ks_put described 1
+    ks_put new_description 1
 }
 
 ks_remember_description() {
@@ -74,10 +75,20 @@ ks_remember_description() {
     ks_put described ''
     ks_text=
     for ks_field in account prints matched folder program; do ks_get "$ks_field" && ks_text=$ks_text$ks_value$ks_nl; done
-    ks_replace "$ks_dir/history/$key.seen" "$ks_text"
+    ks_replace "$ks_dir/history/$key.seen" "$ks_text" && return
+    # On a full disk, what leads to copies and leftovers goes into file names.
+    for ks_field in account prints folder; do
+        ks_get "$ks_field" && ks_fill "$ks_value" / : && ks_fill "$ks_value" ' ' ,
+        [ -z "$ks_value" ] || ks_keep_finding seen "$ks_field=$ks_value"
+    done
 }
 
 ks_recall_description() {
+    ks_findings seen
+    for ks_word in $ks_value; do
+        ks_fill "${ks_word#*=}" : / && ks_fill "$ks_value" , ' '
+        case ${ks_word%%=*} in account | prints | folder) ks_put "${ks_word%%=*}" "$ks_value" ;; esac
+    done
     ks_was_ever_seen || return 0
     for ks_field in account prints matched folder program; do
         IFS= read -r ks_stored && ks_put "$ks_field" "$ks_stored"
@@ -149,7 +160,7 @@ ks_doubt_hidden() {
         case $ks_hidden:$m_no_process:$m_leftovers in
             empty::*) ks_doubt="the unit has no process of its own, so what it started may still run; $ks_remedy, or set \`no_process: true\` if there is none" ;;
             client-*:) ks_doubt="it is only a client of ${ks_hidden#*-}, and the work may go on there; $ks_remedy, or declare that apart and set \`leftovers: ignore\`" ;;
-            container*:) ks_doubt="cannot tell which container it runs; give that a --name, or declare it under \`docker\` and set \`leftovers: ignore\`" ;;
+            container*:) ! ks_may_run_container "$ks_hidden" || ks_doubt="cannot tell which container it runs; give that a --name, or declare it under \`docker\` and set \`leftovers: ignore\`" ;;
         esac
     done
 }

@@ -133,7 +133,19 @@ ks_findings() { ks_get "found_$1"; }
 # What earlier halts have left about the current daemon.
 ks_recall_earlier() {
     ks_recall_findings
+    ks_recall_description
     ks_recall_processes
+}
+
+# Another halt may have stopped the daemon since we first looked. It stores what it finds before it
+# signals. This succeeds if it has found a container that we do not know.
+ks_catch_up() {
+    ks_findings container && set -- "$ks_value"
+    ks_recall_findings
+    ks_get new_description
+    [ -n "$ks_value" ] || ks_recall_description
+    ks_findings container
+    [ "$ks_value" != "$1" ]
 }
 
 ks_recall_findings() {
@@ -141,14 +153,13 @@ ks_recall_findings() {
         ks_is_ours "$ks_file" || continue
         ks_text=${ks_file##*/} && ks_text=${ks_text#*.fact.} && ks_text=${ks_text%"$ks_tab."}
         case ${ks_text#*"$ks_tab"} in *[!A-Za-z0-9:_.@\\=+,-]*) continue ;; esac
-        case ${ks_text%%"$ks_tab"*} in member | container | hidden)
+        case ${ks_text%%"$ks_tab"*} in member | container | hidden | seen)
             ks_field=found_${ks_text%%"$ks_tab"*}
             ks_get "$ks_field"
             ks_in "${ks_text#*"$ks_tab"}" "$ks_value" || ks_put "$ks_field" "$ks_value ${ks_text#*"$ks_tab"}"
             ;;
         esac
     done
-    ks_recall_description
 }
 
 ks_mark_running() {

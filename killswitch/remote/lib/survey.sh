@@ -64,6 +64,7 @@ ks_survey_lane() {
     ks_open_members
     ks_each ks_recall_earlier
     ks_observe
+    ks_each ks_catch_up
     ks_each ks_follow_containers
     ks_each ks_report_state
 }

@@ -107,8 +107,9 @@ supervisor_find_url() {
 supervisor_stop() {
     for supervisor_id; do
         ks_load "$supervisor_id"
-        # supervisorctl splits a name at spaces, and would stop every program for "bot all".
-        case $m_program in *[\ "$ks_tab$ks_nl"]*) ;; *) supervisor_ctl ks_ask stop "$m_program" ;; esac
+        # supervisorctl splits a name at spaces, and would stop every program for "bot all". A group may
+        # have a protected member, so it is never stopped as a whole.
+        case $m_program in *[\ "$ks_tab$ks_nl"]* | *:\*) ;; *) supervisor_ctl ks_ask stop "$m_program" ;; esac
     done
 }
 

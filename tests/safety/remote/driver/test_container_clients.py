@@ -35,6 +35,18 @@ def test_neither_of_two_containers_that_look_alike_is_stopped_on_a_guess(server)
     bot.wait_for(2)
     found = step(switch(server, entries).halt(2), "twin")
     assert (found.status, "give that a --name" in found.detail, len(bot.books)) == ("failed", True, 2)
+    server.run("docker kill $(docker ps --no-trunc | awk '/twin/ { print $1 }')")
+    succeeded(switch(server, entries).halt(2))
+
+
+def test_a_client_whose_container_never_came_to_run_is_stopped(server):
+    """The stand-in is a client that is still pulling its image."""
+    server.write("/srv/slow/docker", "#!/usr/bin/perl\nsleep;\n", mode=0o755)
+    server.unit("early.service", "[Service]\nExecStart=/srv/slow/docker run --name early box\n")
+    other = Bot(server, "later")
+    server.run(f"docker run -d {BOX} {other.command}")
+    succeeded(switch(server, {"early": {"servers": "a", "role": "trading", "systemd": "early"}}).halt(2))
+    other.wait_for().wait_for_an_order()
 
 
 def test_a_container_that_holds_a_protected_daemon_is_left_running(server):

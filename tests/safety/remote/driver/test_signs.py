@@ -176,3 +176,31 @@ def test_a_bot_that_changes_its_pid_faster_than_a_scan_is_killed_and_comes_back_
     assert (step(switch.halt(2), "bot").status, bot.books) == ("done", [])
     succeeded(switch.resume())
     assert server.read("/srv/bot/started") == "trader /srv/bot\n"
+
+
+def test_an_agents_leftover_is_still_named_after_a_halt_on_a_full_disk(fleet):
+    server = fleet.server("a")
+    agent = Bot(server, "agent", user="guest").spawn()
+    Bot(server, "job", user="guest").spawn()
+    switch = switch_for(fleet, entries={"agent": listed(agent, "agent")})
+    with server.fill_disk():
+        switch.halt(3, pin=PIN)
+    found = step(switch.halt(3, pin=PIN), "agent")
+    assert (found.status, "its user guest still has pid" in found.detail) == ("unknown", True)
+
+
+@needs("systemd")
+def test_a_halt_learns_what_a_rival_found_while_it_waited_for_the_manager(fleet, controller):
+    server = fleet.server("a", systemd=True)
+    bot = Bot(server, "bot")
+    start = f"/bin/sh -c 'setsid -f systemd-run --scope {bot.command}; exec sleep infinity'"
+    server.unit("bot.service", f"[Service]\nExecStart={start}\n")
+    bot.wait_for()
+    delay = "mkdir /run/first && until [ -e /run/go ]; do sleep 0.05; done"
+    server.install("systemctl", f'#!/bin/sh\n{{ {delay}; }} 2>&-\nexec /usr/bin/systemctl "$@"\n')
+    switch = switch_for(fleet, entries={"bot": {"servers": "a", "role": "trading", "systemd": "bot"}})
+    slow = controller.start("halt", "trading", "--json")
+    wait_until(server.path("/run/first").exists, "the first halt to ask")
+    assert step(switch.halt(2), "bot").status == "failed"
+    server.write("/run/go", "")
+    assert controller.finish(slow).step("bot")["status"] == "failed"
