@@ -6,9 +6,12 @@ import time
 
 def new_id() -> str:
     """An id that sorts by time, and that two controllers will not both pick."""
-    now = time.time()
-    second = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
-    return f"{second}-{int(now % 1 * 256):02x}{os.urandom(2).hex()}"
+    return id_prefix(time.time()) + os.urandom(2).hex()
+
+
+def id_prefix(when: float) -> str:
+    """How the ids that are made at this time begin."""
+    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(when))}-{int(when % 1 * 256):02x}"
 
 
 def login() -> str:

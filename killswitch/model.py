@@ -116,6 +116,8 @@ class Step:
     """A hook that ran without an error, but has no `verify` to read its effect back."""
     data: dict[str, Any] = field(default_factory=dict, hash=False)
     """Figures for programs, such as the orders that a venue cancelled."""
+    watched: bool = False
+    """A watcher on the server stops each new start of this daemon."""
 
     @property
     def ok(self) -> bool:
@@ -123,8 +125,8 @@ class Step:
         return self.excused or self.status not in (Status.FAILED, Status.UNKNOWN)
 
     def to_dict(self) -> dict[str, Any]:
-        """The step as `--json` shows it. The last four fields appear only when set."""
-        extras = ("spared", "excused", "unverified", "data")
+        """The step as `--json` shows it. The last five fields appear only when set."""
+        extras = ("spared", "excused", "unverified", "data", "watched")
         return {key: value for key, value in _plain(self).items() if value or key not in extras}
 
     @classmethod
@@ -204,6 +206,9 @@ class DaemonStatus:
     spared: bool = False
     excused: bool = False
     detail: str = ""
+    watched: bool = False
+    restarts: int = 0
+    """How many new starts the watcher has stopped during this halt."""
 
     @property
     def ok(self) -> bool:

@@ -1,13 +1,16 @@
 """What every test gets: the sandbox, a private home, and a fleet on request."""
 
+import contextlib
 import os
+import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.fleet")
 
-from tests.fleet import Controller, Fleet, enter_sandbox, require  # noqa: E402
+from tests.fleet import Controller, Fleet, enter_sandbox, processes, require  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -74,6 +77,16 @@ def _private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         _isolate(patch, folder)
         yield
+    if os.path.isdir("/proc/self"):
+        _end_local_watchers(tmp_path_factory.getbasetemp())
+
+
+def _end_local_watchers(ours):
+    """A halt of a local server leaves one, which carries this worker's folder in its environment."""
+    for pid in processes.matching(os.readlink("/proc/self/ns/pid"), "sh -s killswitch-watcher$"):
+        with contextlib.suppress(OSError):
+            if os.fsencode(f"={ours}/") in Path(f"/proc/{pid}/environ").read_bytes():
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
 
 
 def _fleet():

@@ -353,6 +353,7 @@ def _keywords(source: AlertSource, hits: list[_Hit]) -> dict[str, Any]:
     return {
         "assets": tuple(dict.fromkeys(asset for hit in hits for asset in hit.halt.assets)),
         "only": hits[0].halt.only,
+        "now": any(hit.halt.now for hit in hits),
         "actor": f"alert:{source.name}",
         "reason": _reason(hits)
         + (f": {printable(hits[0].alert.summary, 300)}" if hits[0].alert.summary else ""),

@@ -25,10 +25,11 @@ class AlertHalt:
     assets: tuple[str, ...]
     only: tuple[str, ...]
     dry_run: bool
+    now: bool = False
 
     def __str__(self) -> str:
         limit = f" (only {', '.join(self.only)})" if self.only else ""
-        return " ".join(("halt", self.level.word, *self.assets)) + limit
+        return " ".join(("halt", self.level.word, *self.assets)) + " --now" * self.now + limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,7 @@ def judge(alerts: Alerts, source: str, alert: Alert) -> Decision:
         if rule.asset_label and not assets:
             flaws.append(f"rule {name} fits, but the label {printable(rule.asset_label)} names no asset")
             continue
-        halt = AlertHalt(name, rule.halt, rule.assets or assets, rule.only, rule.dry_run)
+        halt = AlertHalt(name, rule.halt, rule.assets or assets, rule.only, rule.dry_run, rule.now)
         if not rule.dry_run:
             return Decision(alert, halt, tuple(trials), tuple(flaws))
         trials.append(halt)

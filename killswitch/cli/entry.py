@@ -18,7 +18,7 @@ _VALUED = {
     "--only": "--only",
     "--confirm": "--confirm",
 }
-_FLAGS = ("--json", "--wait")
+_FLAGS = ("--json", "--wait", "--now")
 _UNGUARDED = {False: ("trading", "2"), True: ("asset", "1")}
 """The words of the levels that may connect before they have passed a guard, without assets and with them."""
 _LONGEST_INVENTORY = 10 * 2**20
@@ -52,6 +52,7 @@ def plain_halt(arguments: list[str]) -> tuple[str, dict[str, object]] | None:
         "pin": os.environ.get("KILLSWITCH_PIN") or None,
         "confirmation": options.get("--confirm", [None])[0],
         "wait": "--wait" in options,
+        "now": "--now" in options,
     }
 
 

@@ -44,6 +44,7 @@ _LEVELS = """
     examples="""
     killswitch halt asset BTC-USD
     killswitch halt trading --wait
+    killswitch halt trading --now
     killswitch halt 2 --only london
     killswitch halt agents --reason loop
     killswitch halt all --dry-run
@@ -56,6 +57,7 @@ _LEVELS = """
 @click.option("--confirm", metavar="PHRASE", help="The phrase for a full stop, in place of the prompt.")
 @only_option
 @click.option("--wait", is_flag=True, help="Keep retrying what failed, until all is verified.")
+@click.option("--now", is_flag=True, help="Freeze and kill at once. No daemon gets to clean up.")
 @last_good_option
 def halt(
     run: Invocation,
@@ -66,6 +68,7 @@ def halt(
     confirm: str | None,
     only: tuple[str, ...],
     wait: bool,
+    now: bool,
     last_good: bool,
 ) -> int:
     """Stop things, and verify it.
@@ -82,8 +85,15 @@ def halt(
     """
     outlive_the_terminal()
     level, handover = _level(word, assets), run.handover
-    words = halt_words(level, assets, only)
-    keywords = {"level": int(level), "assets": assets, "only": only, "reason": reason, "wait": wait}
+    words = halt_words(level, assets, only, now=now)
+    keywords = {
+        "level": int(level),
+        "assets": assets,
+        "only": only,
+        "reason": reason,
+        "wait": wait,
+        "now": now,
+    }
     if handover.taken:
         switch, pin = None, os.environ.get("KILLSWITCH_PIN") or None
         run.introduce(handover.inventory_name, handover.path, _shadowed(run, handover.path))

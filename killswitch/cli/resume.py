@@ -54,6 +54,7 @@ from killswitch.text import count
     shell_complete=daemon_names,
     help="Release this daemon without starting it. Repeatable.",
 )
+@click.option("--skip-missed", is_flag=True, help="Drop the runs that timers and jobs missed in the halt.")
 @reason_option
 @click.option("--dry-run", is_flag=True, help="Read the servers and print the plan. No PIN, no change.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
@@ -65,6 +66,7 @@ def resume(
     restore_tokens: bool,
     only: tuple[str, ...],
     leave_down: tuple[str, ...],
+    skip_missed: bool,
     reason: str,
     dry_run: bool,
     yes: bool,
@@ -79,6 +81,7 @@ def resume(
     words = ["resume", *([] if level is None else ["--to", level.word]), *repeated("--asset", assets)]
     words += [*repeated("--only", only), *repeated("--leave-down", leave_down)]
     words += ["--restore-tokens"] if restore_tokens else []
+    words += ["--skip-missed"] if skip_missed else []
     flags = [*(["--reason", reason] if reason else []), *(["--dry-run"] if dry_run else [])]
     switch = run.switch(last_good=last_good, fallback=(words, flags))
     call = functools.partial(
@@ -89,6 +92,8 @@ def resume(
         reason=reason,
         only=only,
         leave_down=leave_down,
+        skip_missed=skip_missed,
+        began=run.handover.began,
     )
     if dry_run:
         return run.finish(run.consult(lambda: call(dry_run=True)), words)

@@ -20,7 +20,7 @@ from killswitch.switch import KillSwitch, guards, tokens
 from killswitch.switch.active_halts import FleetSurvey, highest, survey_fleet
 from killswitch.switch.context import Context
 from killswitch.switch.steps import summary
-from killswitch.text import seconds
+from killswitch.text import count, seconds
 
 NOT_ALLOWED = "This inventory does not allow live drills; in staging, set live_drills: true"
 _PAUSE = 1.0
@@ -135,7 +135,8 @@ class LiveDrill:
             await working
             raise
         with self.timeline.stage(Stage.CONFIRM):
-            for step in _back(baseline.status, await self.switch.status_async(), self.halt):
+            resumed = self.resumed.steps if self.resumed else ()
+            for step in _back(baseline.status, await self.switch.status_async(), self.halt, resumed):
                 self.timeline.put(step)
 
     async def _halt_and_resume(self, baseline: Baseline, watch: float) -> None:
@@ -310,7 +311,10 @@ def _stayed(before: FleetStatus, now: FleetStatus) -> Iterator[Step]:
     """What is halted must be down, and what is not must still run."""
     ran = _running(before)
     for daemon in now.daemons:
-        if daemon.halted and not daemon.spared:
+        if daemon.halted and daemon.restarts and daemon.state is State.STOPPED:
+            detail = f"it was started again, and the watcher stopped it ({count(daemon.restarts, 'time')})"
+            yield replace(_expect(daemon, State.STOPPED, detail, ""), watched=True)
+        elif daemon.halted and not daemon.spared:
             yield _expect(
                 daemon, State.STOPPED, "stayed down", "it runs during the halt; hold what starts it"
             )
@@ -321,8 +325,10 @@ def _stayed(before: FleetStatus, now: FleetStatus) -> Iterator[Step]:
     yield from (step for step in now.problems if step.kind not in (Kind.HOOK, Kind.VENUE))
 
 
-def _back(before: FleetStatus, now: FleetStatus, halt: Halt) -> Iterator[Step]:
+def _back(before: FleetStatus, now: FleetStatus, halt: Halt, resumed: Sequence[Step]) -> Iterator[Step]:
+    """What ran must run again, unless it is a job that waits for its next turn."""
     ran = _running(before)
+    ran -= {(step.name, step.server) for step in resumed if step.detail.startswith("left to ")}
     for daemon in (daemon for daemon in now.daemons if (daemon.name, daemon.server) in ran):
         cause = "a halt holds it; see `killswitch status`" if daemon.halted else "see its log, and start it"
         yield _expect(daemon, State.RUNNING, "is back", f"it ran before the drill, and is down: {cause}")

@@ -87,13 +87,13 @@ def script_plan(inventory: Inventory) -> ScriptPlan:
     registries: dict[str, ScriptCall] = {}
     whole = ScriptPlan((), {}, {}, {})
     targets = {name: Target.of(daemon) for name, daemon in inventory.daemons.items()}
-    placed = plan.by_server(inventory.daemons.values())
+    placed, env_files = plan.by_server(inventory.daemons.values()), plan.by_server(inventory.env_files)
     for level in LEVELS:
         halt = blank_halt(inventory, level)
         planned = plan.make(inventory, halt)
         for part in planned.servers:
             there = tuple(targets[daemon.name] for daemon in placed.get(part.server.name, ()))
-            site = jobs.Site(part.server.dir, inventory.timing, there)
+            site = jobs.Site.of(inventory, part.server, there, env_files.get(part.server.name, ()))
             servers[part.server.name].work[level] = _halt_work(site, halt, part)
         # The script judges the assets that it is given.
         whole.faults[level] = [fault for fault in planned.faults if level is not Level.ASSET]
@@ -117,7 +117,7 @@ def _is_sqlite(inventory: Inventory, step: Step) -> bool:
 def _halt_work(site: jobs.Site, halt: Halt, part: plan.ServerPlan) -> PlannedJob:
     known = {target.name: target for target in site.daemons}
     targets = [*(known[daemon.name] for daemon in part.daemons), *map(Target.of, part.env_files)]
-    job = jobs.halt_job(site, halt, blank("record"), targets, part.gated, ())
+    job = jobs.halt_job(site, halt, blank("record"), targets, part.gated, (), blank("now"))
     if halt.level is Level.ASSET:
         job = replace(job, body=f"{assign(ks_left_out=blank('left_out'))}\n{job.body}")
     steps = (

@@ -15,6 +15,7 @@ kx_usage() {
         'Options:' \
         '  --reason TEXT     why' \
         '  --confirm PHRASE  for levels 3 and 4' \
+        '  --now             kill with no grace' \
         '  --dry-run         only show the plan' \
         '  --here            this machine is the' \
         '                    one that exported it'
@@ -50,7 +51,7 @@ kx_measure_screen() {
 }
 
 kx_parse() {
-    kx_level='' kx_assets='' kx_reason='' kx_answer='' kx_answered='' kx_dry_run='' kx_here=''
+    kx_level='' kx_assets='' kx_reason='' kx_answer='' kx_answered='' kx_dry_run='' kx_here='' kx_now=''
     while [ $# -gt 0 ]; do
         case $1 in
             --reason | --confirm)
@@ -60,6 +61,7 @@ kx_parse() {
                 ;;
             --reason=* | --confirm=*) kx_option "${1%%=*}" "${1#*=}" ;;
             --dry-run) kx_dry_run=1 ;;
+            --now) kx_now=1 ;;
             --here) kx_here=1 ;;
             -h | --help) kx_usage; exit 0 ;;
             -*) kx_misuse "this script has no option $1" ;;
@@ -96,7 +98,7 @@ kx_parse_level() {
 kx_drop_arguments() {
     [ -f "$0" ] && { read -r _ && read -r kx_line; } 2>/dev/null <"$0" || return 0
     case $kx_line in '{ trap '*) ;; *) return 0 ;; esac
-    export kx_level kx_assets kx_reason kx_answer kx_answered kx_dry_run kx_here kx_parsed_by=$$
+    export kx_level kx_assets kx_reason kx_answer kx_answered kx_dry_run kx_here kx_now kx_parsed_by=$$
     exec sh -- "$0"
 }
 
@@ -187,7 +189,7 @@ kx_say() {
 kx_awk() {
     printf '%s%s\n' "$kx_table" "$kx_results" |
         KX_MODE=$1 KX_STEPS=${2-} KX_LEVEL=$kx_level KX_ASSETS=$kx_assets KX_REASON=$kx_reason \
-            KX_ACTOR=$kx_actor KX_LOG=$kx_log KX_SCRIPT=$0 KX_WIDTH=$kx_width KX_HERE=$kx_here LC_ALL=C \
+            KX_ACTOR=$kx_actor KX_LOG=$kx_log KX_SCRIPT=$0 KX_WIDTH=$kx_width KX_HERE=$kx_here KX_NOW=$kx_now LC_ALL=C \
             awk "$kx_text_awk$kx_assets_awk$kx_plan_awk$kx_report_awk"
 }
 

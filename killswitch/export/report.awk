@@ -12,6 +12,7 @@ function take(call, event, number,    fact, i) {
     if (event == "step" && NF >= 8 && $5 ~ /^(done|already|failed|unknown)$/) {
         if ($5 == "failed" && $8 == "1") RUNNING[call, number] = 1
         if (NF > 9 && $9 != "" && !((call, number) in STATUS)) UNMATCHED[call, number] = 1
+        if (NF > 10 && $10 == "1" && !((call, number) in STATUS)) IS_WATCHED[call, number] = 1
         give(call, number, $5, decoded($7), $6 == "1")
     } else if (event == "member" && NF >= 9 && $6 ~ /^(done|already)$/) {
         MEMBERS[call, number] = listed(MEMBERS[call, number] "", decoded($5))
@@ -107,7 +108,7 @@ function silence(call,    why) {
     return why ((JOB[call], "record") in KIND ? "; assume running" : "")
 }
 
-function judge(call, number, kind, name, status, detail) {
+function judge(call, number, kind, name, status, detail,    hold) {
     if (ENVIRON["KX_STEPS"] != "") say(status " " kind " " name " on " PLACE[call] (detail == "" ? "" : ": " detail) \
         ((call, number) in UNSAVED ? " (unsaved note" UNSAVED[call, number] ")" : ""))
     if (status == "spared") { SPARED[name] = 1; note("SPARED", name, detail); return }
@@ -116,10 +117,11 @@ function judge(call, number, kind, name, status, detail) {
         status = "failed"; detail = "not stopped: " FAILED_MEMBERS[call, number]
     }
     if (status == "done" || status == "already") {
+        if (kind == "daemon") KEPT[hold = HELD[call, number] ? "held" : (call, number) in IS_WATCHED ? "watched" : "can restart"]++
         if ((call, number) in UNMATCHED) { MISSED++; note("NO MATCH", name, detail); return }
         if ((call, number) in MEMBERS) detail = "members: " MEMBERS[call, number] (detail == "" ? "" : "; " detail)
         VERIFIED[kind]++
-        if (kind == "daemon") { ALREADY += status == "already"; LOOSE += !HELD[call, number] }
+        if (kind == "daemon") { ALREADY += status == "already"; WATCHED += hold == "watched"; LOOSE += hold == "can restart" }
         if (detail != "") note("NOTE", name, detail)
         return
     }
@@ -183,7 +185,7 @@ function conclude(    i) {
 }
 
 function show_totals(    i, names) {
-    if (DUE["daemon"]) say("Stopped " share("daemon") (LOOSE ? ", " LOOSE " can restart" : "") \
+    if (DUE["daemon"]) say("Stopped " share("daemon") (WATCHED ? ", " WATCHED " watched" : "") (LOOSE ? ", " LOOSE " can restart" : "") \
         (ALREADY ? ", " ALREADY " already down" : "") (MISSED ? ", " MISSED " matched nothing" : ""))
     else if (DUE["record"]) say("Servers with gates closed: " share("record"))
     if (DUE["registry"]) say("Registries revoked: " share("registry"))
@@ -196,18 +198,25 @@ function show_totals(    i, names) {
 
 function share(kind) { return (VERIFIED[kind] + 0) " of " DUE[kind] }
 
+function hold_tally(    kinds, i, text) {
+    if (!KEPT["watched"] && !KEPT["can restart"]) return ""
+    split("held,watched,can restart", kinds, ",")
+    for (i = 1; i <= 3; i++) if (KEPT[kinds[i]]) text = text (text == "" ? "; " : ", ") KEPT[kinds[i]] " " kinds[i]
+    return text
+}
+
 function verdict(    i, words, undo, names) {
     split("asset trading agents all", names, " ")
     words = names[LEVEL]
     for (i = 1; i <= ASSETS; i++) { words = words " " quoted(ASSET[i]); undo = undo " --asset " quoted(ASSET[i]) }
     if (!INCOMPLETE && MISSING == "") {
-        say("HALT COMPLETE: " subject())
+        say("HALT COMPLETE: " subject() hold_tally())
         print printable("To undo: killswitch resume" undo (DUE["registry"] ? " --restore-tokens" : ""))
         return 0
     }
     say("HALT INCOMPLETE: " folded(WHERE, 6) (INCOMPLETE && MISSING != "" ? ", " : "") MISSING)
     if (!INCOMPLETE) say("Next: do the rest by hand")
     else if (FAULTS) say("Next: correct what failed above")
-    else print printable("Next: sh " quoted(ENVIRON["KX_SCRIPT"]) " " words)
+    else print printable("Next: sh " quoted(ENVIRON["KX_SCRIPT"]) " " words (ENVIRON["KX_NOW"] == "" ? "" : " --now"))
     return 1
 }

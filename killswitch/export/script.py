@@ -25,7 +25,7 @@ from killswitch.export.logins import SshCommands, logins
 from killswitch.inventory import Inventory
 from killswitch.model import Level
 from killswitch.remote import quote
-from killswitch.remote.script import CORE, assign, frame, library, to_bytes
+from killswitch.remote.script import CORE, assign, frame, kept, library, to_bytes
 from killswitch.remote.state import encode_record
 
 H = TypeVar("H", bound=Hashable)
@@ -69,7 +69,9 @@ def render(inventory: Inventory) -> bytes:
         _choice("kx_choose_call", dict(enumerate(_call(call, ways, routes, jobs) for call in whole.calls))),
         _choice("kx_ssh", {number: command for command, number in routes.items()}),
         _choice("kx_choose_job", {number: _job(work, files) for work, number in jobs.items()}),
-        _choice("kx_print_library", {n: f"printf '%s' {quote(library(name))}" for name, n in files.items()}),
+        _choice(
+            "kx_print_library", {n: f"printf '%s' {quote(kept(library(name)))}" for name, n in files.items()}
+        ),
         *(f"kx_{name}_awk={quote(source(f'{name}.awk'))}" for name in _AWK_FILES),
         *map(source, _SHELL_FILES),
         'kx_main "$@"',

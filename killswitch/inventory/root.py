@@ -42,12 +42,14 @@ def _phrase(text: str) -> str:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Timing(Section):
-    """How long a halt waits."""
+    """How long a halt and a resume wait."""
 
     grace: Duration = 2.0
     """Between the signal and the kill."""
     settle: Duration = 0.5
     """Before a daemon with no hold is read again, to see whether it came back."""
+    stay_up: Duration = 3.0
+    """How long a daemon that a resume starts has to run before it counts as restored."""
     deadline: Timeout = 10.0
     """For each server, login included. It stretches to fit the longest grace."""
 
@@ -66,6 +68,8 @@ class Inventory(Section):
     """The phrase that level 4 asks for. Default: SHUTDOWN and the name in capitals."""
     live_drills: bool = False
     """Allow `drill --live`, which really halts."""
+    watch: bool = True
+    """Leave a watcher on each server during a halt, to stop new starts of daemons that cannot be held."""
     timing: Timing = Timing()
     ssh: SshSettings = field(default_factory=SshSettings)
     servers: dict[str, Server] = field(default_factory=dict)

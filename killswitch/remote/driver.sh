@@ -2,8 +2,8 @@
 # The sequence of a halt: record, note, signal, hold, wait, kill, read back.
 # Managers supply the acts; only this file gives a verdict.
 #
-# Reads: the halt (ks_halt, ks_level, ks_record), the times (ks_settle, ks_patience) and each daemon's state.
-# Sets: each daemon's was, phase and due, and what it has been sent (asked, termed, killed).
+# Reads: the halt (ks_halt, ks_level, ks_record, ks_hurry), the times (ks_settle, ks_patience) and each daemon's state.
+# Sets: each daemon's was, phase, due and hurried, and what it has been sent (asked, termed, killed).
 
 # An exported script learns the assets only when it runs, so its job has every trading daemon,
 # and names here those that trade none of them.
@@ -26,6 +26,7 @@ ks_begin() {
     ks_write_record
     ks_open=$*
     ks_leave_out
+    ks_covered=$ks_open
     ks_each ks_claim
     ks_owes_record=1
 }
@@ -68,9 +69,10 @@ ks_halt_lane() {
     [ "$manager" = process ] || ks_report_record
     ks_each ks_recall_earlier
     ks_observe
+    [ -z "$ks_watching" ] || ks_each ks_close_unless_running
     ks_count_protected
     ks_now
-    ks_admitted=
+    ks_admitted='' ks_freezing='' ks_holding=1
     ks_signal_first
     ks_each ks_remember
     ks_report_record
@@ -126,25 +128,39 @@ ks_admit() {
         ks_verdict failed "left running: $refused"
         return
     fi
+    ks_verb isolate
     ks_find_hidden_work
     if ks_is_running; then ks_mark_running; elif [ "$state" = unknown ]; then ks_put unheard 1; fi
+    ks_choose_pace
     ks_put due "$((ks_clock + grace))"
     ks_admitted="$ks_admitted $id"
+}
+
+# Whoever froze a daemon did not want it to act again, so it gets no grace either.
+ks_choose_pace() {
+    ks_get suspended && ks_text=$ks_value
+    ks_get frozen
+    [ -n "${ks_hurry-}$ks_text$ks_value" ] || return 0
+    [ -n "${ks_hurry-}" ] || ks_remark_once 'it was frozen, so it was killed with no grace'
+    ks_put hurried 1
+    grace=0 ks_freezing="$ks_freezing $pids"
 }
 
 ks_remember() {
     ks_remember_processes
     ks_remember_description
+    ks_weigh_restarters
 }
 
 # Asks each manager once, and sends TERM to processes that no manager is going to stop.
 ks_signal() {
     ks_asking='' ks_terming=''
-    ks_each ks_choose_signal
-    # A stopped process acts on TERM only once it continues. But another halt may have frozen it
-    # in order to kill it, and it would wake to fork a child that neither of us sees.
     # shellcheck disable=SC2086
-    [ -z "$ks_terming" ] || { kill -TERM $ks_terming; ks_is_busy halting || kill -CONT $ks_terming; } 2>/dev/null
+    case $ks_freezing in *[0-9]*) kill -STOP $ks_freezing 2>/dev/null ;; esac
+    ks_freezing=
+    ks_each ks_choose_signal
+    # shellcheck disable=SC2086
+    [ -z "$ks_terming" ] || kill -TERM $ks_terming 2>/dev/null
     # shellcheck disable=SC2086
     [ -z "$ks_asking" ] || ks_verb stop $ks_asking
 }
@@ -156,13 +172,13 @@ ks_choose_signal() {
         [ -n "$ks_value" ] || { ks_put asked 1 && ks_asking="$ks_asking $id"; }
         # The manager will not signal what lies outside it, unless it has only the user's own commands.
         ks_get termed
-        [ -z "$ks_value" ] && [ "$manager" != command ] || return 0
+        [ -z "$ks_value$hurried" ] && [ "$manager" != command ] || return 0
         ks_get outside
         ks_terming="$ks_terming${ks_value:+ }$ks_value"
         ks_put termed "- $ks_value"
         return
     fi
-    [ -n "$pids" ] && [ "$phase" != killed ] || return 0
+    [ -n "$pids" ] && [ "$phase" != killed ] && [ -z "$hurried" ] || return 0
     # Children made during the grace may be the daemon's own clean-up, so after the first
     # round only those whose parent has gone are signalled.
     ks_tops
@@ -180,6 +196,7 @@ ks_choose_signal() {
 
 # What has died at the signal can be read back at once.
 ks_expect_delay() {
+    [ -z "$hurried" ] || [ "$state" != down ] || return 0
     [ "$state" = down ] || ks_pause=1
     for ks_pid in $pids; do
         ! kill -0 "$ks_pid" || ks_pause=1
@@ -198,7 +215,12 @@ ks_rest() {
 
 ks_shorten_wait() {
     ks_need=$((due - ks_clock))
-    if [ "$phase" != settling ] && { [ "$ks_need" -gt "$ks_pause" ] || [ "$ks_need" -le 0 ]; }; then
+    if [ "$phase" = staying ]; then
+        # One that exits and is restarted by its manager would look well at the end.
+        [ "$ks_need" -le 50 ] || ks_need=50
+    elif [ "$phase" = expecting ]; then
+        ks_need=$((ks_pause * 3))
+    elif [ "$phase" != settling ] && { [ "$ks_need" -gt "$ks_pause" ] || [ "$ks_need" -le 0 ]; }; then
         ks_need=$ks_pause
     fi
     [ "$ks_wait" -le "$ks_need" ] || ks_wait=$ks_need
@@ -225,7 +247,7 @@ ks_advance() {
     if ks_is_gone; then
         ks_advance_gone
     elif ks_is_running && ks_came_back; then
-        ks_fail_respawned
+        ks_stop_again
     elif [ "$ks_clock" -lt "$due" ] && ! ks_keeps_returning; then
         [ -n "$was" ] || ! ks_is_running || { ks_describe && ks_verb note; ks_mark_running; }
     elif [ "$phase" != killed ] || [ "$ks_clock" -lt "$((due + ks_patience))" ] || ks_has_unkilled; then
@@ -252,6 +274,7 @@ ks_advance_gone() {
 
 # Nothing of the daemon is left, and it has stayed so.
 ks_conclude() {
+    ks_watch
     ks_doubt
     ks_get doubted
     # What is only named gets a second look: it may be on its way out.
@@ -322,11 +345,22 @@ ks_has_unkilled() {
     [ "$state" = flux ]
 }
 
-ks_fail_respawned() {
+# Its return may have shown which loop to pause, or be a rare one that the watcher can deal with. One that
+# is back for the third time is running, whoever stops it.
+ks_stop_again() {
     [ -n "$was" ] || { ks_verb note; ks_mark_running; }
+    ks_get comebacks && ks_put comebacks "x$ks_value"
+    ks_get paused_loop
+    if [ "$comebacks" != xxx ] && { [ -n "$ks_value" ] || ks_will_watch; }; then
+        for ks_field in phase asked killed; do ks_put "$ks_field" ''; done
+        ks_put hurried 1
+        ks_doomed="$ks_doomed $id"
+        return
+    fi
     # shellcheck disable=SC2086
-    if [ "$state" = down ]; then kill -TERM $pids 2>/dev/null; else ks_verb stop "$id"; fi
+    if [ "$state" = down ]; then kill -KILL $pids 2>/dev/null; else ks_verb stop "$id"; fi
     ks_stop_containers
+    ks_watch
     ks_get parent
     ks_put held 0
     ks_verdict failed "came back after kill${ks_value:+ (parent: $ks_value)}"
@@ -389,6 +423,7 @@ ks_collect_doomed() {
 }
 
 ks_give_up() {
+    ks_watch
     ks_put held 0
     [ "$state" = unknown ] || ks_report_parts failed already
     if ! ks_is_running; then

@@ -1,7 +1,8 @@
 """Reads the lines that the shell's `ks_emit` writes. Anything else on the stream is noise."""
 
 import re
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 NONCE_LENGTH = 12
 _LONGEST_LINE = 4_000_000
@@ -15,6 +16,7 @@ class Event:
 
     name: str
     fields: tuple[str, ...] = ()
+    heard: float = field(default_factory=time.monotonic, compare=False)
 
     def padded(self, count: int) -> tuple[str, ...]:
         """Exactly `count` fields, whatever the server sent."""

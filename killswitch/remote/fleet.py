@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 from killswitch.inventory import Inventory, Server
 from killswitch.remote.events import NONCE_LENGTH, Event, EventReader, Outcome
-from killswitch.remote.script import CORE, STANDBY, Job, frame, library, to_bytes
+from killswitch.remote.script import CORE, STANDBY, Job, frame, kept, library, to_bytes
 from killswitch.text import printable, seconds
 from killswitch.transport import Connector, Shell, Unreachable
 
@@ -67,7 +67,7 @@ class ServerSession:
     def _missing(self, needs: Iterable[str]) -> bytes:
         names = [name for name in dict.fromkeys((CORE, *needs)) if name not in self._loaded]
         self._loaded.update(names)
-        return "".join(map(library, names)).encode()
+        return kept("".join(map(library, names))).encode()
 
     async def _read(self) -> None:
         reader = EventReader()

@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from killswitch.inventory import Timing
+from killswitch.inventory import EnvFile, Inventory, Server, Timing
 from killswitch.model import Halt, Kind, Level, Role
 from killswitch.remote.script import STANDBY, Job, assign, quote
 from killswitch.remote.state import Fact
@@ -26,12 +26,16 @@ _LIBRARIES = (
     "containers",
     "store",
     "turns",
+    "restarters",
+    "watcher",
     "survey",
 )
-_BASE = (*(f"lib/{name}.sh" for name in _LIBRARIES), "lib/scan.awk", "lib/signs.awk")
+_BASE = (*(f"lib/{name}.sh" for name in _LIBRARIES), "lib/scan.awk", "lib/signs.awk", "lib/parents.awk")
 _START_ORDER = (Role.SERVICE, Role.AGENT, Role.TRADING, Role.PROTECTED)
 _LEAST_PATIENCE = 1.0
 _SLACK = 1.0
+_LOOP_LIMIT = 65.0
+"""How long a resume waits for a restart loop to wake from its sleep."""
 
 Numbered = Sequence[tuple[int, Target]]
 
@@ -44,6 +48,21 @@ class Site:
     timing: Timing
     daemons: tuple[Target, ...]
     """All that the inventory puts there, because a process belongs to its nearest match."""
+    env_files: tuple[str, ...] = ()
+    watch: bool = True
+
+    @classmethod
+    def of(
+        cls, inventory: Inventory, server: Server, daemons: Iterable[Target], env_files: Iterable[EnvFile]
+    ) -> "Site":
+        """For a server that has these daemons and env files."""
+        return cls(
+            server.dir,
+            inventory.timing,
+            tuple(daemons),
+            tuple(file.path for file in env_files),
+            inventory.watch,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,14 +77,22 @@ class Undo:
 
 
 def halt_job(
-    site: Site, halt: Halt, record: str, targets: Sequence[Target], spare: Collection[str], ask: Iterable[str]
+    site: Site,
+    halt: Halt,
+    record: str,
+    targets: Sequence[Target],
+    spare: Collection[str],
+    ask: Iterable[str],
+    now: bool | str = False,
 ) -> Job:
     """Stop `targets`, but leave those named in `spare` running if their gate reads the record.
 
-    It ends by listing the records there, and which of the ids in `ask` are released.
+    It ends by listing the records there, and which of the ids in `ask` are released. With `now`, no daemon
+    has a grace. As text, that is a blank which the exported script fills in.
     """
     job = _halt_job(site, halt.level, tuple(targets), frozenset(spare))
     who = assign(ks_halt=halt.id, ks_level=int(halt.level), ks_owner=owner(halt.inventory), ks_record=record)
+    who += f" {assign(ks_hurry=now or '')}"
     return replace(job, body=f"{who}\n{job.body}\nks_survey_records {' '.join(map(quote, ask))}")
 
 
@@ -74,10 +101,23 @@ def _halt_job(site: Site, level: Level, targets: tuple[Target, ...], spare: froz
     """What does not change from one halt to the next, nor between servers that run the same daemons."""
     numbered = list(enumerate(targets))
     spared = {n for n, target in numbered if target.kind is Kind.DAEMON and target.name in spare}
-    extra = {n: assign(spec=target.to_note(level), spare=_flag(n in spared)) for n, target in numbered}
+    # A gated daemon may come back with a gate that works, so that is left to serve.
+    triggers = {n: "" if n in spared else _trigger(site, target) for n, target in numbered}
+    extra = {
+        n: assign(spec=target.to_note(level), spare=_flag(n in spared), trigger=triggers[n])
+        for n, target in numbered
+    }
     stages = _stages(numbered, lambda target: (target.last,))
+    watched = _lane_groups([(n, target) for n, target in numbered if triggers[n]])
+    setup = "\n".join(
+        [
+            _setup(site, targets, extra, level, spared),
+            f"ks_locate_protected() {{ {_locate(site, targets) or ':'}; }}",
+            assign(ks_watch_lanes=" ".join(_ids(lane).replace(" ", ",") for lane in watched)),
+        ]
+    )
     acts = [
-        _locate(site, targets) if stages else "",
+        "ks_locate_protected" if stages else "",
         *(f"ks_stage {_lanes(stage, alone=spared)}" for stage in stages),
         "ks_report_record",
         *(f"ks_lock {n}" for n in _env_files(numbered)),
@@ -89,10 +129,16 @@ def _halt_job(site: Site, level: Level, targets: tuple[Target, ...], spare: froz
         "fi",
         "ks_end_turn",
     ]
-    needs = ("driver.sh", "lib/gated.sh") if spared else ("driver.sh",)
-    return replace(
-        _job(site, targets, extra, lines, needs, _time_for(site.timing, stages), level), urgent=True
-    )
+    if watched:
+        setup = f'{assign(ks_setup=setup)}\neval "$ks_setup"'
+    needs = ("driver.sh", *["lib/gated.sh"] * bool(spared), *["lib/watch.awk"] * bool(watched))
+    body = "\n".join([setup, *filter(None, lines)])
+    return Job(body, _needs(site, targets, needs), _time_for(site.timing, stages), urgent=True)
+
+
+def _trigger(site: Site, target: Target) -> str:
+    wanted = target.fields.get("watch") or (site.watch and not target.fields.get("unwatched"))
+    return CLASSES[target.manager].trigger(target.fields) if wanted and target.kind is Kind.DAEMON else ""
 
 
 def completion_job(site: Site, halt: Halt, results: str, earlier: Sequence[str]) -> Job:
@@ -104,7 +150,12 @@ def completion_job(site: Site, halt: Halt, results: str, earlier: Sequence[str])
 
 
 def release_job(
-    site: Site, inventory_name: str, ids: Sequence[str], release: str, undos: Sequence[Undo]
+    site: Site,
+    inventory_name: str,
+    ids: Sequence[str],
+    release: str,
+    undos: Sequence[Undo],
+    skip_missed: bool = False,
 ) -> Job:
     """Release `ids`, noting `release` as who and why, and undo in the reverse of a halt's order."""
     targets = [undo.target for undo in undos]
@@ -116,9 +167,11 @@ def release_job(
     }
     stages = _stages(numbered, lambda target: (not target.last, _START_ORDER.index(target.role)))
     start_limit = max(site.timing.deadline / 2, 1.0)
+    looped = any(fact[0] in ("parent", "restarter") for undo in undos for fact in undo.facts)
     lines = [
+        assign(ks_loop_limit=_hundredths(_LOOP_LIMIT), ks_skip_missed=_flag(skip_missed)),
         assign(ks_releasing=" ".join(ids), ks_release=release, ks_owner=owner(inventory_name)),
-        assign(ks_start_limit=_hundredths(start_limit)),
+        assign(ks_start_limit=_hundredths(start_limit), ks_stay_up=_hundredths(site.timing.stay_up)),
         *(_facts(n, undo.facts) for n, undo in enumerate(undos)),
         "if ks_begin_release; then",
         *(f"ks_unlock {n}" for n in _env_files(numbered)),
@@ -128,12 +181,18 @@ def release_job(
         "fi",
         "ks_end_turn",
     ]
-    starting = len(stages) * (start_limit + site.timing.settle + _SLACK)
+    starting = len(stages) * (start_limit + 2 * site.timing.stay_up + _SLACK + _LOOP_LIMIT * looped)
     return _job(site, targets, extra, lines, ("driver.sh", "lib/release.sh"), site.timing.deadline + starting)
 
 
-def survey_job(site: Site, targets: Sequence[Target], gated: Collection[str], ask: Iterable[str]) -> Job:
-    """Read the state folder and the state of `targets`, with the evidence of those in `gated`."""
+def survey_job(
+    site: Site, targets: Sequence[Target], gated: Collection[str], ask: Iterable[str], *, quick: bool = False
+) -> Job:
+    """Read the state folder and the state of `targets`, with the evidence of those in `gated`.
+
+    A `quick` one takes the word of a watcher or of a firm hold, and looks no further.
+    """
+    lane = "ks_enforce_lane" if quick else "ks_survey_lane"
     numbered = list(enumerate(targets))
     extra = {n: assign(spare=_flag(target.name in gated)) for n, target in numbered}
     stages = _stages(numbered, lambda target: ())
@@ -141,7 +200,7 @@ def survey_job(site: Site, targets: Sequence[Target], gated: Collection[str], as
         f"ks_survey_records {' '.join(map(quote, ask))}",
         "ks_survey_notes",
         "ks_emit listed",
-        *(f"{_locate(site, targets)}\nks_lanes ks_survey_lane {_lanes(stage)}" for stage in stages),
+        *(f"{_locate(site, targets)}\nks_lanes {lane} {_lanes(stage)}" for stage in stages),
         *(f"ks_survey_lock {n}" for n in _env_files(numbered)),
     ]
     return _job(site, targets, extra, lines, ("lib/gated.sh",), site.timing.deadline)
@@ -151,7 +210,7 @@ def notes_job(site: Site, ask: Iterable[str]) -> Job:
     """Read the state folder for a resume. The notes of a halt still at work would be incomplete."""
     survey = survey_job(site, (), (), ask)
     wait = f"ks_await_halts {_hundredths(site.timing.deadline / 2)} || ks_emit busy"
-    return replace(survey, body=f"{assign(ks_dir=site.dir)}\n{wait}\n{survey.body}")
+    return replace(survey, body=f"{assign(ks_dir=site.dir)}\nks_survey_clock\n{wait}\n{survey.body}")
 
 
 def preload(site: Site) -> tuple[str, ...]:
@@ -159,7 +218,16 @@ def preload(site: Site) -> tuple[str, ...]:
     managers = (file for daemon in site.daemons for file in _files(daemon))
     return tuple(
         dict.fromkeys(
-            [*_BASE, "driver.sh", "lib/gated.sh", "lib/envfile.sh", "lib/completion.sh", STANDBY, *managers]
+            [
+                *_BASE,
+                "driver.sh",
+                "lib/watch.awk",
+                "lib/gated.sh",
+                "lib/envfile.sh",
+                "lib/completion.sh",
+                STANDBY,
+                *managers,
+            ]
         )
     )
 
@@ -167,7 +235,7 @@ def preload(site: Site) -> tuple[str, ...]:
 def rehearsal_job(site: Site, targets: Sequence[Target], gated: Collection[str]) -> Job:
     """Find out whether a halt of `targets` would work, and change nothing. Protected ones are only seen."""
     numbered = list(enumerate(targets))
-    extra = {n: assign(spare=_flag(target.name in gated)) for n, target in numbered}
+    extra = {n: assign(spare=_flag(one.name in gated), trigger=_trigger(site, one)) for n, one in numbered}
     stages = _stages(numbered, lambda target: ())
     lines = [
         "ks_rehearse_folder\nks_survey_records\nks_survey_notes\nks_emit listed",
@@ -191,8 +259,26 @@ def _job(
     lines: Iterable[str],
     needs: tuple[str, ...],
     timeout: float,
-    level: Level = Level.NONE,
 ) -> Job:
+    # A resume undoes each member by its own note.
+    setup = _setup(site, targets, extra, None if "lib/release.sh" in needs else Level.NONE)
+    return Job("\n".join([setup, *filter(None, lines)]), _needs(site, targets, needs), timeout)
+
+
+def _needs(site: Site, targets: Sequence[Target], own: Iterable[str]) -> tuple[str, ...]:
+    protected = (daemon for daemon in site.daemons if daemon.role is Role.PROTECTED)
+    files = (file for target in (*targets, *protected) for file in _files(target))
+    return tuple(dict.fromkeys([*_BASE, *own, *files]))
+
+
+def _setup(
+    site: Site,
+    targets: Sequence[Target],
+    extra: dict[int, str],
+    level: Level | None,
+    spared: Collection[int] = (),
+) -> str:
+    """The job's data. With no level, only protected sets are searched for members."""
     everyone = _everyone(site, targets)
     daemons = [(n, target) for n, target in everyone if target.kind is Kind.DAEMON]
     longest = max((target.grace for target in targets), default=0.0)
@@ -200,6 +286,8 @@ def _job(
         ks_dir=site.dir,
         ks_daemons=_ids(daemons),
         ks_protected=_ids([(n, target) for n, target in daemons if target.role is Role.PROTECTED]),
+        ks_covered=_ids([(n, one) for n, one in daemons if n < len(targets) and n not in spared]),
+        ks_env_files="\n".join(site.env_files),
         ks_settle=_hundredths(site.timing.settle),
         ks_patience=_hundredths(_patience(site.timing, longest)),
         ks_limit=max(1, min(round(site.timing.deadline / 3), 20)),
@@ -209,14 +297,10 @@ def _job(
     for n, target in everyone:
         words = [extra.get(n, "spare=''")]
         if target.kind is Kind.DAEMON:
-            # A resume undoes each member by its own note.
-            looks_for_members = "lib/release.sh" not in needs or target.role is Role.PROTECTED
-            words += _daemon_words(target, scopes, level if looks_for_members else None)
+            protected = level is None and target.role is Role.PROTECTED
+            words += _daemon_words(target, scopes, Level.NONE if protected else level)
         definitions.append(_define(n, target, words))
-    asked = [target for n, target in everyone if n < len(targets) or target.role is Role.PROTECTED]
-    files = [file for target in asked for file in _files(target)]
-    body = "\n".join(filter(None, [header, f"ks_declare {_ids(everyone)}", *definitions, *lines]))
-    return Job(body, tuple(dict.fromkeys([*_BASE, *needs, *files])), timeout)
+    return "\n".join([header, f"ks_declare {_ids(everyone)}", *definitions])
 
 
 def _everyone(site: Site, targets: Sequence[Target]) -> Numbered:
@@ -252,6 +336,8 @@ def _daemon_words(target: Target, scopes: Sequence[tuple[str, ...]], level: Leve
     """With a level, also what lib/members.sh needs to make a daemon of each member."""
     manager = CLASSES[target.manager]
     yield assign(role=target.role.value, verbs=" ".join(manager.verbs))
+    if manager.whole_user:
+        yield "whole_user=u"
     if manager.named_by:
         number = scopes.index(_scope(target))
         yield f"declared=$ks_declared_{number} declared_sets=$ks_declared_sets_{number}"
@@ -290,12 +376,16 @@ def _stages(numbered: Numbered, order: Callable[[Target], tuple[int, ...]]) -> l
 
 def _lanes(daemons: Numbered, alone: Collection[int] = ()) -> str:
     """Lanes as shell words. The first one starts soonest, so it goes to plain processes."""
+    return " ".join(quote(_ids(lane)) for lane in _lane_groups(daemons, alone))
+
+
+def _lane_groups(daemons: Numbered, alone: Collection[int] = ()) -> list[Numbered]:
     lanes: dict[tuple[bool, object], list[tuple[int, Target]]] = {}
     for n, target in daemons:
         shared = CLASSES[target.manager].shares_lane and n not in alone
         lane = (not shared or target.manager != "process", _scope(target) if shared else n)
         lanes.setdefault(lane, []).append((n, target))
-    return " ".join(quote(_ids(lanes[lane])) for lane in sorted(lanes, key=lambda lane: lane[0]))
+    return [lanes[lane] for lane in sorted(lanes, key=lambda lane: lane[0])]
 
 
 def _env_files(numbered: Numbered) -> list[int]:

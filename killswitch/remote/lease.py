@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from killswitch.model import Halt
 from killswitch.remote import jobs
 from killswitch.remote.events import NONCE_LENGTH
-from killswitch.remote.script import CORE, Job, assign, frame, library, quote
+from killswitch.remote.script import Job, assign, frame, quote
 from killswitch.remote.state import encode_record
 from killswitch.remote.targets import Target, owner
 
-_NEEDS = ("lib/store.sh", "lib/turns.sh", "lib/lease.sh")
+_NEEDS = ("lib/store.sh", "lib/turns.sh", "lib/watcher.sh", "lib/lease.sh")
 _LOOKS = 10
 """How often in each lease the watcher looks at its clock, but at least once a second."""
 
@@ -27,7 +27,14 @@ class Lease:
 
     def arm_job(self, halt: Halt, targets: Sequence[Target]) -> Job:
         """Start a watcher that stops `targets` under this halt, with an id and a time of its own."""
-        return self._job(f"ks_arm_lease {quote(self._watcher(halt, targets))}")
+        # Only the watcher can know the time. These marks stand in single quotes, and in no one's own text.
+        stamp, at = os.urandom(16).hex(), os.urandom(16).hex()
+        halt = replace(halt, id=f"{stamp}-{os.urandom(3).hex()}", started_at=at)
+        job = jobs.halt_job(self.site, halt, encode_record(halt), targets, (), ())
+        body = job.body.replace(stamp, "'\"$ks_lapsed_stamp\"'").replace(at, "'\"$ks_lapsed_at\"'")
+        halting = frame(body, os.urandom(NONCE_LENGTH // 2).hex())
+        watcher = f"{self._settings()}\nif ks_watch_lease; then\n{halting}fi\n"
+        return self._job(f"ks_arm_lease {quote(watcher)}", job.needs)
 
     def renew_job(self) -> Job:
         """Tell the watcher, if there is one, that a controller is alive."""
@@ -37,8 +44,8 @@ class Lease:
         """Disarm. It says `shared` if another controller keeps the lease armed."""
         return self._job("ks_leave_lease")
 
-    def _job(self, call: str) -> Job:
-        return Job(f"{self._settings()}\n{call}", _NEEDS, self.site.timing.deadline)
+    def _job(self, call: str, needs: tuple[str, ...] = ()) -> Job:
+        return Job(f"{self._settings()}\n{call}", (*_NEEDS, *needs), self.site.timing.deadline)
 
     def _settings(self) -> str:
         hundredths = round(self.seconds * 100)
@@ -49,13 +56,3 @@ class Lease:
             ks_lease=hundredths,
             ks_tick=min(max(hundredths // _LOOKS, 5), 100),
         )
-
-    def _watcher(self, halt: Halt, targets: Sequence[Target]) -> str:
-        # Only the watcher can know the time. These marks stand in single quotes, and in no one's own text.
-        stamp, at = os.urandom(16).hex(), os.urandom(16).hex()
-        halt = replace(halt, id=f"{stamp}-{os.urandom(3).hex()}", started_at=at)
-        job = jobs.halt_job(self.site, halt, encode_record(halt), targets, (), ())
-        body = job.body.replace(stamp, "'\"$ks_lapsed_stamp\"'").replace(at, "'\"$ks_lapsed_at\"'")
-        files = "".join(map(library, dict.fromkeys((CORE, *_NEEDS, *job.needs))))
-        halting = frame(body, os.urandom(NONCE_LENGTH // 2).hex())
-        return f"{files}{self._settings()}\nif ks_watch_lease; then\n{halting}fi\n"

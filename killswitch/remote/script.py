@@ -58,3 +58,8 @@ def frame(body: str, nonce: str, urgent: bool = False) -> str:
     if urgent:
         return f"{{ (\nks_job {nonce} standby\n{body}\nks_end\n) </dev/null & ks_dismiss; }}\n"
     return f"jobs >/dev/null\n(\nks_job {nonce}\n{body}\nks_end\n) </dev/null &\n"
+
+
+def kept(text: str) -> str:
+    """Shell that runs a library's text and keeps it, for a watcher to take along."""
+    return f'ks_text={quote(text)}\nks_source=${{ks_source-}}$ks_text\neval "$ks_text"\n' if text else ""

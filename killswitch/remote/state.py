@@ -66,6 +66,10 @@ class StateFolder:
     notes: dict[str, Note] = field(default_factory=dict)
     results: dict[str, str] = field(default_factory=dict)
     """For each halt, what its controller stored of its own steps."""
+    arrivals: dict[str, float] = field(default_factory=dict)
+    """For each halt, the latest moment at which it can have arrived, by this process's monotonic clock."""
+    time_of_day: int = 0
+    """By the server's clock, if it was asked."""
     faults: list[str] = field(default_factory=list)
     whole: bool = False
     """The server listed all of it. Without that, a halt or a note may be missing here."""
@@ -96,8 +100,25 @@ def read_folder(events: Sequence[Event], inventory_name: str) -> StateFolder:
             folder.add_note(_note(named, event))
             if named[1] == "record" and event.fields[1:]:
                 folder.results[named[2]] = event.fields[1]
+    for event in (event for event in events if event.name == "clock"):
+        _read_clock(folder, event)
     _sort_halts(folder, halts.values(), inventory_name)
     return folder
+
+
+def _read_clock(folder: StateFolder, event: Event) -> None:
+    """A record's age is the difference of two readings of one clock, so no two clocks have to agree."""
+    boot, now, time_of_day = event.padded(3)
+    folder.time_of_day = number_in(time_of_day)
+    for note in folder.notes.values():
+        for _, then_boot, then in (fact for fact in note.facts if fact[0] == "began" and len(fact) == 3):
+            age = number_in(now) - (number_in(then) if then_boot == boot else 0)
+            folder.arrivals[note.halt_id] = event.heard - age / 100
+
+
+def number_in(text: str) -> int:
+    """The number that a server has sent, or 0."""
+    return int(text) if re.fullmatch("[0-9]{1,15}", text) else 0
 
 
 def _note(named: re.Match[str], event: Event) -> Note:

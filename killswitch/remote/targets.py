@@ -37,7 +37,12 @@ class Target:
         manager = thing.manager
         key = _key(manager.kind, *manager.identity())
         ignored = {"leftovers": "ignore"} if thing.leftovers == "ignore" or manager.contained else {}
-        fields = manager.fields() | ignored
+        flags = {
+            "scheduled": thing.scheduled,
+            "watch": thing.watch is True,
+            "unwatched": thing.watch is False,
+        }
+        fields = manager.fields() | ignored | {name: "1" for name, is_set in flags.items() if is_set}
         return cls(thing.name, key, manager.kind, fields, thing.role, thing.grace, thing.last)
 
     @property

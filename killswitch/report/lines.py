@@ -152,9 +152,11 @@ class CommandLine(NamedTuple):
         return join(("killswitch", *chosen, *words[:split], *flags, *fallback, *words[split:]))
 
 
-def halt_words(level: Level, assets: Sequence[str] = (), only: Iterable[str] = ()) -> list[str]:
+def halt_words(
+    level: Level, assets: Sequence[str] = (), only: Iterable[str] = (), *, now: bool = False
+) -> list[str]:
     """The words after `killswitch` that make this halt."""
-    scope = repeated("--only", only)
+    scope = repeated("--only", only) + ["--now"] * now
     if any(asset.startswith("-") for asset in assets):
         return ["halt", level.word, *scope, "--", *assets]
     return ["halt", level.word, *assets, *scope]

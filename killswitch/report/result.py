@@ -1,6 +1,7 @@
 """The report of a halt or a resume. It ends with what a phone must show: the verdict and the next command."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from killswitch.model import Halt, HaltResult, Kind, Level, Role, Status, Step
@@ -98,10 +99,19 @@ def verdict(result: HaltResult) -> Line:
         where = names((step.server or target(step) for step in failures), limit=6)
         return Line(f"{action} INCOMPLETE: {where}" if where else f"{action} INCOMPLETE", Tone.BAD)
     if result.action == "halt":
-        return Line(f"HALT COMPLETE: {subject(result.level, result.assets, result.only)}", Tone.GOOD)
+        down = _down(_counted(result.steps))
+        holds = hold_tally((step.held, step.watched) for step in down)
+        return Line(f"HALT COMPLETE: {subject(result.level, result.assets, result.only)}{holds}", Tone.GOOD)
     if result.action == "resume" and not changes_anything(result):
         return Line("NOTHING TO RESUME", Tone.STRONG)
     return Line(f"{action} COMPLETE", Tone.GOOD)
+
+
+def hold_tally(daemons: Iterable[tuple[bool, bool]]) -> str:
+    """`; 2 held, 1 watched`, from each stopped daemon's `held` and `watched`. Nothing if all are held."""
+    kinds = Counter("held" if held else "watched" if watched else "can restart" for held, watched in daemons)
+    tally = ", ".join(f"{kinds[kind]} {kind}" for kind in ("held", "watched", "can restart") if kinds[kind])
+    return f"; {tally}" if kinds.keys() - {"held"} else ""
 
 
 def changes_anything(resume: HaltResult) -> bool:
@@ -114,6 +124,8 @@ def _summary(result: HaltResult, halting: bool) -> Iterator[Line]:
         yield from total_lines(result.steps, halting=halting)
     if members := [step.name for step in result.steps if "set" in step.data and step.ok]:
         yield Line(f"Members of sets: {names(members, limit=20)}")
+    if halting and (watched := _watched(result.steps)):
+        yield Line(f"Watched: {names((step.name for step in watched), limit=8)}")
     if halting and (loose := unheld(result.steps)):
         yield Line(f"Can restart: {names((step.name for step in loose), limit=8)}", Tone.WARN)
     if result.left_running:
@@ -250,11 +262,25 @@ def total_lines(steps: Sequence[Step], *, halting: bool = True) -> list[Line]:
         due = [step for step in _counted(steps) if step.kind is kind and not step.spared]
         if kind is Kind.RECORD:  # Worth a line only if nothing else was due.
             due = [step for step in due if step.server and not lines]
-        if due:
+        if due and kind is Kind.DAEMON and not halting:
+            lines.append(_restored(due))
+        elif due:
             verified = [step for step in due if step.status in _VERIFIED and not _matched_nothing(step)]
-            asides = _asides(verified, due) if halting and kind is Kind.DAEMON else []
+            asides = _asides(verified, due) if kind is Kind.DAEMON else []
             lines.append(Line(", ".join([f"{verbs[not halting]} {len(verified)} of {len(due)}", *asides])))
     return lines
+
+
+def _restored(steps: Sequence[Step]) -> Line:
+    """Only what the resume started counts as restored."""
+    down = sum(bool(step.data.get("left_down")) for step in steps)
+    already = sum(step.status is Status.ALREADY and not step.data for step in steps)
+    started = sum(step.status is Status.DONE and not step.data for step in steps)
+    released = sum(bool(step.data.get("nothing_to_start")) for step in steps)
+    due = started + sum(step.status not in _VERIFIED for step in steps)
+    figures = ((released, "released"), (down, "left down"), (already, "already running"))
+    asides = (f"{number} {words}" for number, words in figures if number)
+    return Line(", ".join([f"{_TOTALS[Kind.DAEMON][1]} {started} of {due}", *asides]))
 
 
 def _counted(steps: Sequence[Step]) -> list[Step]:
@@ -270,15 +296,25 @@ def _matched_nothing(step: Step) -> bool:
     return step.status is Status.ALREADY and step.data.get("matched") is False
 
 
+def _down(steps: Iterable[Step]) -> list[Step]:
+    return [
+        step for step in steps if step.kind is Kind.DAEMON and step.status in _VERIFIED and not step.spared
+    ]
+
+
+def _watched(steps: Iterable[Step]) -> list[Step]:
+    return [step for step in _down(steps) if step.watched and not step.held]
+
+
 def unheld(steps: Iterable[Step]) -> list[Step]:
     """The daemons that are down, with nothing to keep them so."""
-    down = (step for step in steps if step.kind is Kind.DAEMON and step.status in _VERIFIED)
-    return [step for step in down if not step.held and not step.spared]
+    return [step for step in _down(steps) if not step.held and not step.watched]
 
 
 def _asides(stopped: list[Step], due: list[Step]) -> list[str]:
     already = sum(step.status is Status.ALREADY for step in stopped)
     figures = (
+        (len(_watched(stopped)), "watched"),
         (len(unheld(stopped)), "can restart"),
         (already, "already down"),
         (sum(map(_matched_nothing, due)), "matched nothing"),

@@ -15,11 +15,28 @@ from killswitch.report.lines import (
     paragraphs,
     repeated,
 )
-from killswitch.report.result import failure_lines, in_order, remark_lines, subject, target, warning_lines
+from killswitch.report.result import (
+    failure_lines,
+    hold_tally,
+    in_order,
+    remark_lines,
+    subject,
+    target,
+    warning_lines,
+)
 from killswitch.text import count
 
 _HERE = CommandLine()
-_STATES = ("Unknown:", "Excused:", "Running:", "Spared:", "Stopped:", "Halted, can restart:", "Halted:")
+_STATES = (
+    "Unknown:",
+    "Excused:",
+    "Running:",
+    "Spared:",
+    "Stopped:",
+    "Halted, can restart:",
+    "Halted, watched:",
+    "Halted:",
+)
 _NEWEST = 10
 _UNARMED = {
     "absent": Line("Not armed: no `serve` runs here"),
@@ -64,16 +81,21 @@ def _unfinished(status: FleetStatus) -> list[Line]:
 def _daemons(status: FleetStatus) -> list[Line]:
     told = {(step.server, step.detail) for step in status.problems}
     findings = [
-        Finding(_state(d), Tone.PLAIN, d.server, d.name, "" if (d.server, d.detail) in told else d.detail)
+        Finding(_state(d), Tone.PLAIN, d.server, d.name, "" if (d.server, d.detail) in told else _detail(d))
         for d in status.daemons
         if d.ok
     ]
     return folded(sorted(findings, key=lambda finding: (_STATES.index(finding.label), finding.server)))
 
 
+def _detail(daemon: DaemonStatus) -> str:
+    caught = f"the watcher has stopped {count(daemon.restarts, 'new start')}" if daemon.restarts else ""
+    return "; ".join(filter(None, (daemon.detail, caught)))
+
+
 def _state(daemon: DaemonStatus) -> str:
     if daemon.state is State.STOPPED and daemon.halted:
-        return "Halted:" if daemon.held else "Halted, can restart:"
+        return "Halted:" if daemon.held else "Halted, watched:" if daemon.watched else "Halted, can restart:"
     if daemon.spared:
         return "Spared:"
     return "Excused:" if daemon.excused else f"{daemon.state.capitalize()}:"
@@ -102,7 +124,14 @@ def _verdict(status: FleetStatus) -> Iterator[Line]:
     if status.success and unseen and not halted:
         yield Line(f"NO HALT SEEN; UNKNOWN: {unseen}", Tone.WARN)
     elif status.success:
-        yield Line(f"HALTED: {halted}" if halted else "NO HALT", Tone.GOOD)
+        sets = {(d.server, d.name.rpartition("/")[0]) for d in status.daemons}
+        down = (
+            d
+            for d in status.daemons
+            if d.halted and d.state is State.STOPPED and (d.server, d.name) not in sets
+        )
+        holds = hold_tally((daemon.held, daemon.watched) for daemon in down)
+        yield Line(f"HALTED: {halted}{holds}" if halted else "NO HALT", Tone.GOOD)
     if unfinished:
         yield Line(f"RESUME INCOMPLETE: {names(sorted(unfinished), limit=6)}", Tone.BAD)
     if wrong:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from killswitch.inventory import Inventory
 
-VERSION = 1
+VERSION = 2
 PATIENCE = 0.25
 """How long `serve` has to acknowledge a halt."""
 SILENCE = 1.0
@@ -175,7 +175,7 @@ class Handover:
     """One command's halt, which keeps its id whether `serve` runs it, the command does, or both."""
 
     def __init__(self) -> None:
-        self.halt_id = new_id()
+        self.halt_id, self.began = new_id(), time.monotonic()
         self.path = self.inventory_name = ""
         self.taken = False
         """`serve` has begun it."""

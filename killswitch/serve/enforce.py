@@ -59,18 +59,24 @@ class Survey:
     """Running, with evidence that its gate reads the records."""
     busy: bool
     """A halt was at work there."""
+    restarts: Mapping[str, str] = field(default_factory=dict)
+    """For each daemon that a watcher keeps down, how many starts it has stopped."""
 
     @classmethod
     def of(cls, outcome: Outcome, daemons: Sequence[str], inventory_name: str) -> "Survey":
         """From a survey of these daemons."""
         said = {event.padded(1)[0]: event.padded(4) for event in outcome.events if event.name == "state"}
         states = [(name, said[str(n)]) for n, name in enumerate(daemons) if str(n) in said]
+        watched = {
+            event.padded(1)[0]: event.padded(2)[1] for event in outcome.events if event.name == "watched"
+        }
         return cls(
             read_folder(outcome.events, inventory_name),
             frozenset(name for name, fields in states if fields[1] == State.RUNNING),
             frozenset(name for name, fields in states if fields[1] == State.STOPPED),
             frozenset(name for name, fields in states if fields[3] == "1"),
             any(event.name == "halting" for event in outcome.events),
+            {name: watched[str(n)] for n, name in enumerate(daemons) if str(n) in watched},
         )
 
 
@@ -138,7 +144,7 @@ class Reapplier:
         finally:
             self._at_work[name] -= 1
         for halt in traded:
-            await self._cancel_orders(halt, plan_of)
+            await self.cancel_orders(halt, plan_of)
 
     async def _apply(self, halt: Halt, plan: ServerPlan, returned: bool) -> bool:
         """Returns whether it stopped a trading daemon."""
@@ -166,7 +172,8 @@ class Reapplier:
             )
         return any(daemon.role is Role.TRADING and daemon.name in stopped for daemon in plan.daemons)
 
-    async def _cancel_orders(self, halt: Halt, plan_of: Callable[[Halt], Plan | None]) -> None:
+    async def cancel_orders(self, halt: Halt, plan_of: Callable[[Halt], Plan | None]) -> None:
+        """Go through the halt's venues again."""
         self._to_cancel.add(halt.id)
         async with self._cancelling:  # One sweep does for all the servers that were waiting for it.
             plan = plan_of(halt) if halt.id in self._to_cancel else None
@@ -230,10 +237,11 @@ class _ServerState:
     lacking: dict[str, float] = field(default_factory=dict)
     """The halts whose record is missing, and since when."""
     sent: set[str] = field(default_factory=set)
+    restarts: dict[str, str] = field(default_factory=dict)
 
 
 class Enforcer:
-    """Halts a server that lacks an active halt, and stops a daemon that has come back."""
+    """Halts a server that lacks an active halt, and stops an unwatched daemon that has come back."""
 
     def __init__(self, context: Context, kept: KeptConnections, venues: "Venues | None", log: Log) -> None:
         self._context, self._kept, self._log = context, kept, log
@@ -287,7 +295,9 @@ class Enforcer:
         daemons = list(dict.fromkeys(daemon.name for one in plans for daemon in one.daemons))
         gated = {daemon for one in plans for daemon in one.gated}
         ask = [halt.id for halt in self._view.active]
-        job = jobs.survey_job(context.site(server), [context.targets[d] for d in daemons], gated, ask)
+        job = jobs.survey_job(
+            context.site(server), [context.targets[d] for d in daemons], gated, ask, quick=True
+        )
         watch.looked, watch.looking = self._clock(), True
         outcome = await self._kept.ask(server, replace(job, body=f"{job.body}\n{_AT_WORK}"))
         seen = Survey.of(outcome, daemons, context.inventory.name)
@@ -338,6 +348,7 @@ class Enforcer:
         since, watch.judged = now + (ON_ITS_WAY if watch.judged else 0.0), True
         watch.lacking = {halt_id: watch.lacking.get(halt_id, since) for halt_id in absent}
         watch.sent.intersection_update(absent)
+        self._follow_watcher(name, watch, seen, wanted)
         busy = seen.busy or self._reapplier.is_at_work(name)
         # A second TERM makes many a daemon give up its clean exit, so one in its grace is left to that halt.
         suspects, watch.stopped = watch.stopped if busy else seen.running, seen.stopped
@@ -352,6 +363,22 @@ class Enforcer:
             due = [daemon for daemon in suspects if self._reapplier.is_due(name, daemon)]
             for escape in escapes(arrived, seen, due):
                 self._reapply([escape], returned=False)
+
+    def _follow_watcher(self, name: str, watch: _ServerState, seen: Survey, wanted: Wanted) -> None:
+        """The server's watcher stops a new start, but only a controller can cancel what it has ordered."""
+        caught = {
+            daemon
+            for daemon, starts in seen.restarts.items()
+            if starts not in ("0", watch.restarts.get(daemon))
+        }
+        watch.restarts = dict(seen.restarts)
+        for halt, one in wanted:
+            if daemons := [daemon for daemon in one.daemons if daemon.name in caught]:
+                caught.difference_update(daemon.name for daemon in daemons)
+                text = f"{', '.join(d.name for d in daemons)} came back on {name}; its watcher stops it"
+                self._log("respawn_stopped", text, halt_id=halt.id, server=name)
+                if any(daemon.role is Role.TRADING for daemon in daemons):
+                    self._spawn(self._reapplier.cancel_orders(halt, self._venues_of))
 
     def _missed(self, wanted: Wanted, watch: _ServerState) -> Wanted:
         return [

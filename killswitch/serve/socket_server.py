@@ -111,7 +111,7 @@ _FIRST_WORD = 0.4
 _PULSE = 0.1
 _MOST_UNREAD = 4 * 2**20
 _ORPHAN_WAIT = 60.0
-_KEYWORDS = ("assets", "only", "reason", "pin", "confirmation", "wait", "halt_id", "actor")
+_KEYWORDS = ("assets", "only", "reason", "pin", "confirmation", "wait", "now", "halt_id", "actor")
 
 
 class _Caller(asyncio.Protocol):

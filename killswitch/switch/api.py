@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import os
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
@@ -103,6 +104,7 @@ class KillSwitch:
         actor: str | None = None,
         only: Names = (),
         wait: bool = False,
+        now: bool = False,
         halt_id: str | None = None,
         without_pin: bool = False,
         on_accept: Callable[[Halt, bool], object] | None = None,
@@ -112,7 +114,8 @@ class KillSwitch:
         """Stop what this level covers, and verify it.
 
         A refusal is a result, not an exception; a request that makes no sense raises UsageError.
-        `wait` retries until all is verified. `without_pin` opens level 3 alone, for alert rules.
+        `wait` retries until all is verified. `now` freezes and kills with no grace.
+        `without_pin` opens level 3 alone, for alert rules.
         `on_accept` gets the halt, and whether it was journaled, just before the first signal.
         Once `interrupt` is set, the result says what is known so far.
         """
@@ -127,7 +130,8 @@ class KillSwitch:
                 self.inventory, halt.level, pin, confirmation, without_pin=without_pin
             ):
                 return await _unstarted(context, halt, planned, table, refusal)
-            return await context.see_through(self._run_halt(context, halt, planned, table, wait, on_accept))
+            halting = self._run_halt(context, halt, planned, table, on_accept, wait=wait, now=now)
+            return await context.see_through(halting)
 
     async def resume_async(
         self,
@@ -142,14 +146,19 @@ class KillSwitch:
         only: Names = (),
         ids: Names = None,
         leave_down: Names = (),
+        skip_missed: bool = False,
+        began: float | None = None,
         on_step: OnStep | None = None,
         interrupt: asyncio.Event | None = None,
     ) -> HaltResult:
         """Release every halt, or step down `to` a level, or release `assets`, and undo what they changed.
 
         A dry run reads the servers and needs no PIN. Pass its `released` as `ids`, and no halt made
-        since is released. The daemons in `leave_down` are released without being started.
+        since is released. The daemons in `leave_down` are released without being started. `skip_missed`
+        drops the runs that timers missed during the halt. No halt is released that is newer than this
+        call, or than `began`, a reading of `time.monotonic`.
         """
+        began = began or time.monotonic()
         from killswitch.switch.resume import ResumeRun
         from killswitch.switch.resume_plan import ResumeRequest, plan_resume
 
@@ -162,6 +171,8 @@ class KillSwitch:
             None if ids is None else frozenset(requests.names(ids)),
             restore_tokens,
             requests.names(leave_down),
+            skip_missed,
+            began,
         )
         # A start can take long, so a resume never uses the connections that are kept for halts.
         with self._context(len(self.inventory.servers), interrupt, kept=False) as context:
@@ -217,12 +228,14 @@ class KillSwitch:
         halt: Halt,
         planned: Plan,
         table: StepTable,
-        wait: bool,
         on_accept: Callable[[Halt, bool], object] | None,
+        *,
+        wait: bool,
+        now: bool,
     ) -> HaltResult:
         venues = self._venues or _own_venues(context)
         active = await _accept(context, halt, on_accept)
-        halting = HaltRun(context, halt, planned, table, venues, active)
+        halting = HaltRun(context, halt, planned, table, venues, active, now)
         try:
             await halting.run(wait)
         finally:

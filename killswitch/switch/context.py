@@ -61,7 +61,8 @@ class Context:
 
     def site(self, server: Server) -> Site:
         """What every job on this server is told."""
-        return Site(server.dir, self.inventory.timing, self._placed.get(server.name, ()))
+        env_files = self.layout.env_files.get(server.name, ())
+        return Site.of(self.inventory, server, self._placed.get(server.name, ()), env_files)
 
     def warn(self, warning: str) -> None:
         """Add a line to the result that does not change its verdict."""

@@ -40,9 +40,10 @@ class HaltRun:
         table: StepTable,
         venues: "Venues | None",
         active: Sequence[Halt],
+        now: bool = False,
     ) -> None:
         self._context, self.halt, self._plan, self._table, self._venues = context, halt, plan, table, venues
-        self._record, self._asks = encode_record(halt), ids_by_server(active)
+        self._record, self._asks, self._now = encode_record(halt), ids_by_server(active), now
         self.folders: dict[str, StateFolder] = {}
         self.signalled = asyncio.Event()
         """Set once the signals are out, so that slow imports cannot delay them."""
@@ -147,7 +148,7 @@ class HaltRun:
         self, servers: Sequence[ServerPlan], traders: "asyncio.Future[list[str]]"
     ) -> None:
         grace = max((daemon.grace for server in servers for daemon in server.daemons), default=0.0)
-        timer = asyncio.get_running_loop().call_later(grace, self._tokens_due.set)
+        timer = asyncio.get_running_loop().call_later(0 if self._now else grace, self._tokens_due.set)
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [(server, group.create_task(self._stop_server(server))) for server in servers]
@@ -162,7 +163,7 @@ class HaltRun:
 
     async def _stop_server(self, plan: ServerPlan) -> None:
         name = plan.server.name
-        encoded = EncodedHalt(self.halt, self._record, self._asks.get(name, ()))
+        encoded = EncodedHalt(self.halt, self._record, self._asks.get(name, ()), self._now)
         stopped = await stop_server(self._context, encoded, plan, self._table, lambda: self._heard(name))
         self._heard(name)
         self._released |= stopped.released
@@ -255,6 +256,7 @@ class EncodedHalt:
     record: str
     ask: Sequence[str] = ()
     """Ids of which the server should say whether it has released them."""
+    now: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -282,7 +284,7 @@ async def stop_server(
     listener = _HaltEvents(context, encoded.halt, plan, targets, table, on_signalled)
     try:
         job = jobs.halt_job(
-            context.site(server), encoded.halt, encoded.record, targets, plan.gated, encoded.ask
+            context.site(server), encoded.halt, encoded.record, targets, plan.gated, encoded.ask, encoded.now
         )
         outcome = await context.fleet.run(server, job, listener.take)
     except Exception as error:

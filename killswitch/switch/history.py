@@ -17,7 +17,8 @@ from killswitch.text import printable
 
 Entry = dict[str, Any]
 
-_ORDER = {"halt": 0, "stop": 1, "resume": 2, "undo": 3}
+_ORDER = {"halt": 0, "stop": 1, "restart": 2, "resume": 3, "undo": 4}
+_EVENTS = {"resume": "undo", "catch": "restart"}
 
 
 async def history(context: Context, halt_id: str | None) -> tuple[list[Entry], list[Step]]:
@@ -66,7 +67,8 @@ def _verdicts(halt_id: str, lines: Sequence[str]) -> Iterator[tuple[str, str, st
     for fields in map(decode, lines):
         if len(fields) >= 6 and fields[1].isascii() and fields[1].isdigit() and len(fields[1]) <= 10:
             _, when, action, name, status, detail = fields[:6]
-            event = "undo" if action == "resume" else "stop"
+            event = _EVENTS.get(action, "stop")
+            status = "stopped by the watcher" if (event, status) == ("restart", "done") else status
             yield (
                 timestamp(int(when)),
                 halt_id,

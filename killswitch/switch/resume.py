@@ -19,6 +19,7 @@ from killswitch.switch.halt import stop_server
 from killswitch.switch.pending import PendingUndo, drop_notes
 from killswitch.switch.resume_plan import ResumePlan, ServerRelease, halts_with_hook, hook_is_needed
 from killswitch.switch.steps import OVERTAKEN, StepTable, Verdicts, excuse
+from killswitch.text import fold, printable
 
 _INTERRUPTED = "interrupted before it reported; resume again to finish"
 _STANDS = "the halt still stands"
@@ -62,15 +63,37 @@ class ResumeRun:
         for release in planned.releases:
             if release.server.name in self._chosen:
                 self._table.expect([*release.steps(), *release.undoing.faults])
-        for problem in planned.survey.problems:
-            # A folder that was read has a record step of its own.
-            self._report(replace(problem, name="state folder") if problem.server in folders else problem)
+        self._report_problems()
+        for halt in planned.later:
+            detail = (
+                f"the {halt.level.title} by {halt.actor or 'someone'} began after this resume, so it stands"
+            )
+            self._table.put(
+                Step(Kind.RECORD, f"halt {halt.id}", None, Status.FAILED, True, printable(detail))
+            )
         self._table.expect([*map(self._registry_step, planned.registries), *map(_hook_step, planned.hooks)])
         warn_of_others(
             self._context, {name: folders[name] for name in planned.scope.servers if name in folders}
         )
         for warning in planned.warnings:
             self._context.warn(warning)
+
+    def _report_problems(self) -> None:
+        """A silent server that none of the released halts covered has nothing to resume."""
+        planned, inventory = self.planned, self._context.inventory
+        covered = {
+            name for halt in planned.changes.released for name in plan.scope_of(inventory, halt).servers
+        }
+        uncovered = []
+        for problem in planned.survey.problems:
+            if problem.server in planned.survey.folders:  # It has a record step of its own.
+                self._report(replace(problem, name="state folder"))
+            elif not covered or problem.server in covered or problem.server in planned.survey.owed.servers:
+                self._report(problem)
+            elif not problem.ok:
+                uncovered.append(str(problem.server))
+        if uncovered:
+            self._context.warn(f"no answer from {', '.join(fold(uncovered))}, which no released halt covered")
 
     async def run(self) -> None:
         """Leave a verdict on the table for every step."""
@@ -235,7 +258,9 @@ async def release_server(
         "reason": signed.reason,
         "at": signed.started_at,
     }
-    job = jobs.release_job(context.site(server), context.inventory.name, release.ids, json.dumps(who), undos)
+    job = jobs.release_job(
+        context.site(server), context.inventory.name, release.ids, json.dumps(who), undos, release.skip_missed
+    )
     verdicts = Verdicts(server, steps, table)
     files = {str(number): undo.files for number, undo in enumerate(undos)}
     overtaken = set()

@@ -1,12 +1,13 @@
 """What a resume will release, keep and undo, planned from a survey. Nothing here changes a server."""
 
 import asyncio
+import time
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from killswitch import plan
 from killswitch.assets import covers, normalise, overlap
-from killswitch.identity import new_id
+from killswitch.identity import id_prefix, new_id
 from killswitch.inventory import Inventory, Server
 from killswitch.model import Halt, Kind, Level, Status, Step, UsageError
 from killswitch.plan import RECORD, ServerPlan
@@ -16,7 +17,7 @@ from killswitch.switch import tokens
 from killswitch.switch.active_halts import ActiveHalts, FleetSurvey, highest, ids_by_server, survey_fleet
 from killswitch.switch.context import Context
 from killswitch.switch.halt import EncodedHalt
-from killswitch.switch.undo import UndoSteps, leftovers, planned_steps, traces, undo_steps
+from killswitch.switch.undo import UndoSteps, leftovers, planned_steps, surprises, traces, undo_steps
 from killswitch.text import fold
 
 Remaining = Sequence[tuple[EncodedHalt, ServerPlan]]
@@ -33,6 +34,8 @@ class ResumeRequest:
     ids: frozenset[str] | None = None
     restore_tokens: bool = False
     leave_down: tuple[str, ...] = ()
+    skip_missed: bool = False
+    began: float = field(default_factory=time.monotonic)
 
     def allows(self, halt_id: str) -> bool:
         """Whether this id may be released."""
@@ -51,6 +54,21 @@ class HaltChanges:
     def remaining(self) -> tuple[Halt, ...]:
         """What is active afterwards."""
         return (*self.kept, *self.replacements)
+
+
+def later_halts(survey: FleetSurvey, request: ResumeRequest) -> list[Halt]:
+    """The active halts that may have begun after the resume did. Whoever names ids has seen those halts."""
+    if request.ids is not None:
+        return []
+    now = time.time()
+    since, until = id_prefix(now - (time.monotonic() - request.began)), id_prefix(now + 1)
+    later = []
+    for halt in survey.view.active:
+        arrivals = [one.arrivals[halt.id] for one in survey.folders.values() if halt.id in one.arrivals]
+        # With no server's word on it, its id has the time: it is most likely this controller's own.
+        if min(arrivals) > request.began if arrivals else since < halt.id[: len(since)] < until:
+            later.append(halt)
+    return later
 
 
 def lower_halts(inventory: Inventory, view: ActiveHalts, request: ResumeRequest) -> HaltChanges:
@@ -139,6 +157,7 @@ class ServerRelease:
     ids: tuple[str, ...]
     undoing: UndoSteps
     remaining: tuple[tuple[EncodedHalt, ServerPlan], ...]
+    skip_missed: bool = False
 
     def steps(self) -> list[Step]:
         """The record's step, then one for each undo."""
@@ -162,6 +181,8 @@ class ResumePlan:
     hooks: dict[str, Halt]
     """Those to undo, each with the halt that ran it."""
     warnings: tuple[str, ...]
+    later: Sequence[Halt] = ()
+    """The halts that it would have released, had they not begun after it."""
 
 
 async def plan_resume(context: Context, request: ResumeRequest) -> ResumePlan:
@@ -174,6 +195,10 @@ async def plan_resume(context: Context, request: ResumeRequest) -> ResumePlan:
     )
     _check_leave_down(context, survey, request)
     changes = lower_halts(inventory, survey.view, request)
+    going = {halt.id for halt in changes.released}
+    if later := [halt for halt in later_halts(survey, request) if halt.id in going]:
+        older = frozenset(going.difference(halt.id for halt in later))
+        changes = lower_halts(inventory, survey.view, replace(request, ids=older))
     stale = (halt for folder in survey.folders.values() for halt in folder.halts.values())
     level = highest([*survey.view.active, *stale])
     releases = list(_releases(context, survey, changes, request, set(scope.servers)))
@@ -183,12 +208,13 @@ async def plan_resume(context: Context, request: ResumeRequest) -> ResumePlan:
         *_check_assets(context, survey, request),
         *_assets_left_halted(context, changes, request, set(scope.names)),
         *_no_longer_declared(context, changes, releases),
+        *_surprises(survey, releases),
         *(f"tokens in {name} stay revoked while a halt covers them" for name in asked if name in staying),
         *tokens.still_revoked(context, counted, level),
     )
     registries = [name for name in asked if name not in staying]
     hooks = hooks_to_undo(inventory, changes, survey.owed.hooks, scope)
-    return ResumePlan(request, scope, survey, changes, level, releases, registries, hooks, warnings)
+    return ResumePlan(request, scope, survey, changes, level, releases, registries, hooks, warnings, later)
 
 
 def _releases(
@@ -215,7 +241,9 @@ def _releases(
                 else UndoSteps((), ())
             )
             if undoing.undos or undoing.faults or ids & going or ids & {*folder.halts, *owed}:
-                yield ServerRelease(inventory.servers[name], tuple(sorted(ids)), undoing, tuple(staying))
+                yield ServerRelease(
+                    inventory.servers[name], tuple(sorted(ids)), undoing, tuple(staying), request.skip_missed
+                )
 
 
 def _remaining(context: Context, changes: HaltChanges) -> dict[str, list[tuple[EncodedHalt, ServerPlan]]]:
@@ -307,6 +335,17 @@ def _no_longer_declared(
         yield f"not in the inventory now, so not resumed by that name: {', '.join(fold(lost))}"
     if waiting := [name for release in releases for name in release.undoing.waiting]:
         yield f"not in the inventory now, so left to a later resume: {', '.join(fold(waiting))}"
+
+
+def _surprises(survey: FleetSurvey, releases: Sequence[ServerRelease]) -> Iterator[str]:
+    """What will not be as it was before the halt, with the servers folded."""
+    servers: dict[str, list[str]] = {}
+    for release in releases:
+        now = survey.folders[release.server.name].time_of_day
+        for undo in release.undoing.undos:
+            for warning in surprises(undo, now, release.skip_missed):
+                servers.setdefault(warning, []).append(release.server.name)
+    return (f"on {', '.join(fold(names))}, {warning}" for warning, names in servers.items())
 
 
 def hooks_to_undo(

@@ -10,7 +10,7 @@ from killswitch.inventory import Server
 from killswitch.model import DaemonStatus, FleetStatus, Halt, Kind, Level, State, Status, Step
 from killswitch.plan import RECORD, ServerPlan
 from killswitch.remote import Outcome, jobs
-from killswitch.remote.state import StateFolder
+from killswitch.remote.state import StateFolder, number_in
 from killswitch.remote.targets import Target, owner
 from killswitch.switch import completion, tokens
 from killswitch.switch.active_halts import FleetSurvey, highest, same_scope, survey_fleet, warn_of_others
@@ -124,7 +124,7 @@ def _members(daemons: Sequence[DaemonStatus], outcome: Outcome) -> list[DaemonSt
     sets, found = {str(number): daemon for number, daemon in enumerate(daemons)}, {}
     for number, name, word, held, why in (one.padded(5) for one in outcome.events if one.name == "member"):
         if whole := sets.get(number):
-            member = replace(whole, name=printable(f"{whole.name}/{name}"), held=held == "1")
+            member = replace(whole, name=printable(f"{whole.name}/{name}"), held=held == "1", restarts=0)
             found[member.name] = replace(member, state=_state(word), detail=printable(why))
     return list(found.values())
 
@@ -167,11 +167,14 @@ def _held_but_removed(
 
 
 def _states(server: Server, targets: Sequence[Target], outcome: Outcome) -> list[tuple[Target, DaemonStatus]]:
-    said = {event.padded(1)[0]: event.padded(5)[1:] for event in outcome.events if event.name == "state"}
+    said = {event.padded(1)[0]: event.padded(8)[1:] for event in outcome.events if event.name == "state"}
     found = []
     for number, target in enumerate(targets):
-        word, held, evidence, why = said.get(str(number), ("", "", "", outcome.error))
+        word, held, evidence, why, _, watched, starts = said.get(
+            str(number), ("", "", "", outcome.error, "", "", "")
+        )
         seen = DaemonStatus(target.name, server.name, _state(word), target.role, held=held == "1")
+        seen = replace(seen, watched=watched == "1", restarts=number_in(starts))
         found.append((target, replace(seen, spared=evidence == "1", detail=printable(why))))
     return found
 

@@ -14,6 +14,13 @@ from killswitch.text import count, printable
 OnStep = Callable[[Step], object]
 OVERTAKEN = "a new halt arrived during the resume"
 _VERDICTS = {status.value: status for status in (Status.DONE, Status.ALREADY, Status.FAILED, Status.UNKNOWN)}
+_ASIDES = {
+    "seen": {"matched": False, "seen": True},
+    "never": {"matched": False, "seen": False},
+    "down": {"left_down": True},
+    "released": {"nothing_to_start": True},
+    "set": {"is_set": True},
+}
 
 
 class StepTable:
@@ -104,14 +111,16 @@ class Verdicts:
 
     def take(self, event: Event) -> None:
         """Read a `step` event. After a cut connection the first verdict stands."""
-        number, word, held, detail, running, seen = event.padded(6)
+        number, word, held, detail, running, aside, watched = event.padded(7)
         if word in _VERDICTS:
             if running == "1" and word == Status.FAILED:
                 self.running.add(number)
-            if seen and number in self._open:
-                self._open[number] = replace(
-                    self._open[number], data={"matched": False, "seen": seen == "seen"}
-                )
+            if aside in _ASIDES and number in self._open:
+                self._open[number] = replace(self._open[number], data=dict(_ASIDES[aside]))
+            if watched and number in self._open:
+                self._open[number] = replace(self._open[number], watched=True)
+                for member in self._table.members(self._open[number]):
+                    self._table.amend(replace(member, watched=True))
             self.give(number, _VERDICTS[word], detail, held=held == "1")
 
     def take_member(self, event: Event) -> None:

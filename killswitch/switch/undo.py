@@ -2,14 +2,21 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import cronsim
 
 from killswitch import plan
 from killswitch.model import Halt, Kind, Level, Status, Step
 from killswitch.remote.jobs import Undo
-from killswitch.remote.state import Note, StateFolder
+from killswitch.remote.state import Fact, Note, StateFolder
 from killswitch.remote.targets import Target, owner
 from killswitch.switch.context import Context
 from killswitch.text import printable
+
+_UNMANAGED = ("process", "command")
+_SCHEDULES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,11 +79,61 @@ def is_covered(target: Target, halts: Sequence[Halt]) -> bool:
 def planned_steps(server: str, undos: Sequence[Undo]) -> Iterator[Step]:
     """The planned step of each undo."""
     for undo in undos:
-        stays = undo.target.kind is Kind.DAEMON and (undo.forget or not undo.running)
-        stays = stays and not undo.target.fields.get("set")
-        yield Step(
-            undo.target.kind, undo.target.name, server, Status.PLANNED, detail="stays down" if stays else ""
-        )
+        yield Step(undo.target.kind, undo.target.name, server, Status.PLANNED, detail=_outlook(undo))
+
+
+def _outlook(undo: Undo) -> str:
+    """What becomes of a daemon that the resume does not start itself."""
+    target, facts = undo.target, {fact[0] for fact in undo.facts}
+    if (
+        target.kind is not Kind.DAEMON
+        or target.fields.get("set")
+        or (target.manager == "account" and not undo.forget)
+    ):
+        return ""
+    if undo.forget or not undo.running:
+        return "stays down"
+    if "restarter" in facts and target.manager in _UNMANAGED:
+        return "its restart loop starts it"
+    if target.fields.get("scheduled"):
+        return "left to its schedule"
+    return "left to cron" if "cron" in facts and target.manager in _UNMANAGED else ""
+
+
+def surprises(undo: Undo, now: int, skip_missed: bool) -> Iterator[str]:
+    """Each way in which this undo does more or less than put things back. `now` is the server's time."""
+    if undo.forget:
+        return
+    fields, name = undo.target.fields, undo.target.name
+    saved, garbled = (
+        {fact[1:] for fact in undo.facts if fact[0] == kind} for kind in ("environment", "garbled")
+    )
+    restores = (
+        undo.target.manager == "process" and fields.get("start") and fields.get("environment") != "plain"
+    )
+    if restores and not _outlook(undo) and not saved - garbled:
+        yield f"the environment of {name} could not be read at the halt, so it starts without those variables"
+    ending = "that run is skipped" if skip_missed else "it runs at once; --skip-missed skips that run"
+    for what in dict.fromkeys(filter(None, (_missed(fact, now) for fact in undo.facts))):
+        yield f"{what} fell due during the halt, and {ending}"
+
+
+def _missed(fact: Fact, now: int) -> str:
+    """The timer or job of this fact, if it has missed a run or nobody can tell."""
+    kind, name, value = (*fact, "", "")[:3]
+    try:
+        if kind == "due":
+            return name if int(value or 0) <= now else ""
+        if kind == "at":
+            return "an at job" if int(name[-8:], 16) * 60 <= now else ""
+        return name if kind == "schedule" and _next_run(*value.split(" ", 2)) <= now else ""
+    except (ValueError, TypeError, LookupError, OSError, OverflowError, StopIteration, cronsim.CronSimError):
+        return name
+
+
+def _next_run(after: str, zone: str, schedule: str) -> float:
+    start = datetime.fromtimestamp(int(after), ZoneInfo(zone))
+    return next(cronsim.CronSim(_SCHEDULES.get(schedule, schedule).replace("?", "*"), start)).timestamp()
 
 
 def _ours(inventory_name: str, folder: StateFolder) -> list[Note]:

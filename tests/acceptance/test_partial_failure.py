@@ -150,7 +150,7 @@ def test_a_halt_survives_the_death_of_its_controller(firm, slow, controller, col
     controller.finish(running)
 
     wait_until(lambda: slow.gone, "the server to finish alone")
-    wait_until(lambda: not firm.trade.pids("^sh -s"), "the script to end")
+    wait_until(lambda: not firm.trade.pids("^sh -s$"), "the script to end")
     colleague.resume().expect(0)
     assert firm.state() == first
     assert slow.running

@@ -12,7 +12,6 @@ from tests.shapes import SHAPES, Planted
 TIMING = {"grace": "500ms", "settle": "300ms", "deadline": "120s"}
 NAMED = {
     "retitled",
-    "restart_loop",
     "agent_with_a_nohup_job",
     "agent_with_a_crontab",
     "agent_with_a_transient_unit",
@@ -104,9 +103,8 @@ def test_status_judges_as_the_halt_does(story, shape):
     assert (found["state"] == "stopped") == (not it.named), found
 
 
-@pytest.mark.parametrize("shape", [name for name in SHAPES if name != "restart_loop"])
+@every_shape
 def test_a_drill_foresees_it(story, shape):
-    """Only a live drill can show that a shell starts the bot again."""
     it = story.planted[shape]
     step = story.drilled.run.step(it.name)
     assert (step["status"] in ("failed", "unknown")) == bool(it.named), step

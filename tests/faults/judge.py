@@ -38,12 +38,17 @@ class Judge:
             raise Violation(f"2: nothing may start {started}, but they have run")
 
     def check_halt(self, result):
-        """A resume that raced with the halt, and released it, has rightly undone its effects."""
+        """A resume that began after the halt, and released it, has rightly undone its effects."""
         if any(self._has_released(server, result["halt_id"]) for server in self.firm.fleet.servers.values()):
             return
         self._check_steps(result, self._halt_took_effect)
         if result["success"] and (left := self._trading(result["level"])):
             raise Violation(f"1: the halt succeeded, but {left} still trade")
+
+    def check_order(self, halt, resume):
+        """A resume must leave alone a halt that began after it."""
+        if halt.get("halt_id") in resume.get("released", ()):
+            raise Violation(f"2: a resume released {halt['halt_id']}, which began after it")
 
     def check_resume(self, result):
         self._check_steps(result, self._resume_took_effect)

@@ -22,6 +22,7 @@ _LAZY = (
     "killswitch.cli.halt",
     "killswitch.cli.resume",
 )
+_FIRST_LINE = 0.02
 _WARM = ("inventory", "transport", "remote", "journal", "actions", "switch", "report", "notify")
 
 
@@ -61,8 +62,8 @@ class Attempt:
 
     def __init__(self, operator, command):
         self.command, self.code, self.took, self.killed = command, None, None, False
-        self._began = time.monotonic()
-        self._files = [operator.home / f"{self._began}.{name}" for name in ("out", "err")]
+        self.began = time.monotonic()
+        self._files = [operator.home / f"{self.began}.{name}" for name in ("out", "err", "start")]
         self.pid = os.fork()
         if not self.pid:
             try:
@@ -76,7 +77,7 @@ class Attempt:
         if self.code is None:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
             if pid:
-                self.code, self.took = os.waitstatus_to_exitcode(status), time.monotonic() - self._began
+                self.code, self.took = os.waitstatus_to_exitcode(status), time.monotonic() - self.began
         return self.code is not None
 
     def kill(self):
@@ -97,6 +98,14 @@ class Attempt:
             yield self._files[1].read_text(errors="replace")
 
     @property
+    def started(self):
+        """When the command was surely under way. On a busy machine, that is well after the fork."""
+        try:
+            return float(self._files[2].read_text())
+        except (FileNotFoundError, ValueError):
+            return float("inf")
+
+    @property
     def result(self):
         """What it printed as JSON, or nothing if it did not get that far."""
         try:
@@ -109,9 +118,10 @@ class Attempt:
 
         os.setsid()
         os.environ.update(operator.environment(PIN, {"TMPDIR": operator.home, "KILLSWITCH_DEBUG": 1}))
-        for descriptor, path in enumerate([os.devnull, *self._files]):
+        for descriptor, path in enumerate([os.devnull, *self._files[:2]]):
             os.dup2(os.open(path, os.O_RDWR | os.O_CREAT), descriptor)
         guard = {0: ["--yes"], 4: ["--confirm", PHRASE]}.get(self.command.level, [])
+        self._files[2].write_text(str(time.monotonic() + _FIRST_LINE))
         code = main([*self.command.line.split(), *guard, "--json"])
         sys.stdout.flush()
         return code

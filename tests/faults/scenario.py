@@ -133,4 +133,4 @@ def _outlasts(shape, fault):
     """A full disk breaks a container engine or pm2 for good, whatever a halt does."""
     if fault == "reboot":
         return shape.reboots
-    return "disk" not in fault or not {"docker", "podman", "node"} & set(shape.needs)
+    return "disk" not in fault or not (shape.needs_disk or {"docker", "podman", "node"} & set(shape.needs))

@@ -1,6 +1,8 @@
 """Plays one scenario on a fleet of its own."""
 
 import collections
+import importlib
+import itertools
 import random
 import signal
 import subprocess
@@ -16,7 +18,7 @@ from tests.fleet.firm import DATABASE
 from tests.fleet.processes import signal_all
 
 PATIENCE = 120
-_SCRIPT = r"^(\S*/)?sh -s"
+_SCRIPT = r"^(\S*/)?sh -s$"
 _LOCKS = {"database writer": "BEGIN IMMEDIATE;", "database reader": "BEGIN;"}
 _UNREACHABLE = ("silence", "black hole")
 
@@ -94,6 +96,10 @@ class Stage:
 
     def _judge_claims(self, raced):
         self.judge.check_bystanders()
+        for first, second in itertools.combinations(self.attempts, 2):
+            if second.command.is_halt and not first.command.is_halt and second.began > first.started:
+                self.counts["halts after a resume"] += 1
+                self.judge.check_order(second.result, first.result)
         for attempt in self.attempts:
             if "steps" not in attempt.result:
                 continue
@@ -196,6 +202,10 @@ class Stage:
 
     def _write_inventory(self, deadline):
         timing = {"grace": "200ms", "settle": "100ms", "deadline": deadline}
+        if not hasattr(
+            importlib.import_module("killswitch.inventory").Timing(), "stay_up"
+        ):  # An older commit is being tried.
+            timing["stay_up"] = None
         return self.firm.inventory(timing=timing, ssh={"transport": self.scenario.transport})
 
 

@@ -6,7 +6,6 @@ import shutil
 import signal
 from dataclasses import dataclass
 
-from tests.fleet.image import UIDS
 from tests.fleet.processes import signal_all, wait_until
 
 _SLEEP = 'exec "$here/daemon" infinity'
@@ -79,7 +78,7 @@ class Daemon:
     def install(self):
         start = f"#!/bin/dash\nhere=${{0%/*}}\n{_STARTS[self.kind]}\n"
         folder = self.server.write(self.start_command, start, mode=0o755).parent
-        os.chown(folder, UIDS[self.user], UIDS[self.user])
+        os.chown(folder, *[self.server.uids[self.user]] * 2)
         shutil.copy("/bin/sleep", folder / "child")
         shutil.copy("/bin/dash" if self.kind in _ON_TERM else "/bin/sleep", folder / "daemon")
         if self.kind in _ON_TERM:

@@ -64,6 +64,8 @@ class Fleet:
             "registries": "none",
             **sections,
         }
+        if timing := document["timing"]:  # Or every resume would take three seconds.
+            document["timing"] = _present({"stay_up": timing.get("settle", "200ms"), **timing})
         path = Path(path or self.folder / "killswitch.yaml")
         path.write_text(yaml.safe_dump(_present(document), sort_keys=False))
         return path

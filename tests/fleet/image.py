@@ -40,29 +40,29 @@ _SSHD = {
 }
 
 
-def put(path, content, mode=0o644, user="root"):
+def put(path, content, mode=0o644, uid=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    os.chown(path, UIDS[user], UIDS[user])
+    os.chown(path, uid, uid)
     path.chmod(mode)
     return path
 
 
-def write_accounts(disk, name, login_shell):
+def write_accounts(disk, name, login_shell, uids):
     system = [user for user in pwd.getpwall() if 0 < user.pw_uid < 1000 or user.pw_name == "nobody"]
-    rows = [(user, uid, uid, f"/srv/home/{user}", which(login_shell)) for user, uid in UIDS.items()]
+    rows = [(user, uid, uid, f"/srv/home/{user}", which(login_shell)) for user, uid in uids.items()]
     rows += [(user.pw_name, user.pw_uid, user.pw_gid, "/", "/usr/sbin/nologin") for user in system]
     etc = disk / "etc"
     put(etc / "passwd", "".join("{}:x:{}:{}::{}:{}\n".format(*row) for row in rows))
     put(etc / "shadow", "".join(f"{row[0]}:*:19000::::::\n" for row in rows), 0o600)
-    groups = "".join(f"{user}:x:{uid}:\n" for user, uid in UIDS.items() if uid)
+    groups = "".join(f"{user}:x:{uid}:\n" for user, uid in uids.items() if uid)
     put(etc / "group", Path("/etc/group").read_text() + groups)
     put(etc / "nsswitch.conf", "passwd: files\ngroup: files\nshadow: files\nhosts: files\n")
     put(etc / "hosts", f"127.0.0.1 localhost {name}\n")
     put(etc / "sudoers", _SUDOERS, 0o440)
-    for service in ("sudo", "su", "su-l", "runuser", "runuser-l"):
+    for service in ("sudo", "su", "su-l", "runuser", "runuser-l", "cron", "atd"):
         put(etc / "pam.d" / service, _PAM)
-    for user, uid in UIDS.items():
+    for user, uid in uids.items():
         home = disk / "srv/home" / user
         home.mkdir(parents=True)
         os.chown(home, uid, uid)

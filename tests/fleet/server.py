@@ -9,13 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.fleet import image, processes
+from tests.fleet import image, processes, sandbox
 from tests.fleet.daemons import Daemon
 from tests.fleet.faults import DISK_SIZE, Breakable
 from tests.fleet.processes import wait_until
 from tests.fleet.sandbox import SYSTEM_PATH, next_number
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+_JOIN = ("dash", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"')
 
 
 class Server(Breakable):
@@ -47,8 +48,12 @@ class Server(Breakable):
         self.disk = fleet.folder / name
         self.log = fleet.folder / f"{name}.log"
         self.pid = self._launcher = self._namespace = None
+        self.uids = {**image.UIDS, "solo": 100_000 + self.number}
+        """Servers share one firewall, so a test that cuts a user off takes solo, whose uid is no other's."""
+        root = sandbox.cgroup_root()
+        self._cgroup = root and root / os.environ[sandbox.MARKER] / str(self.number)
         self._make_disks()
-        image.write_accounts(self.disk, name, login_shell)
+        image.write_accounts(self.disk, name, login_shell, self.uids)
         image.write_sshd(self.disk, fleet, f"{self.address}:{port}", sshd or {}, banner)
         retooled = image.write_tools(self.disk, sh=sh, awk=awk, busybox=busybox, without=without)
         self._overlays = ["/etc", *(["/usr/bin"] if retooled else [])]
@@ -77,7 +82,7 @@ class Server(Breakable):
         return root / inside.relative_to("/")
 
     def write(self, inside, content, *, mode=0o644, user="root"):
-        return image.put(self.path(inside), content, mode, user)
+        return image.put(self.path(inside), content, mode, self.uids[user])
 
     def read(self, inside):
         return self.path(inside).read_text()
@@ -113,9 +118,10 @@ class Server(Breakable):
 
     def argv(self, command, *, user="root", cwd="/", env=None, prefix=()):
         """The command line that runs `command` inside, for a test's own Popen."""
-        uid = image.UIDS[user]
+        uid = self.uids[user]
         variables = {"PATH": SYSTEM_PATH, "HOME": f"/srv/home/{user}", "USER": user, **(env or {})}
         return [
+            *(self._enter_cgroup() if prefix else ()),
             *("nsenter", f"--target={self.pid}", *self.namespaces, *prefix),
             *("setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"),
             *("env", "-i", f"--chdir={cwd}", *(f"{key}={value}" for key, value in variables.items())),
@@ -153,6 +159,8 @@ class Server(Breakable):
             os.kill(self.pid or self._launcher.pid, signal.SIGKILL)
             self._launcher.wait()
         self.pid = self._launcher = self._namespace = None
+        if self._cgroup:
+            sandbox.remove_cgroup(self._cgroup)
 
     def reboot(self):
         self.power_off()
@@ -210,7 +218,14 @@ class Server(Breakable):
         """
 
     def _confine(self, command):
-        return command
+        """A halt makes cgroups beside a process's own, and those must go with the server."""
+        if not self._cgroup:
+            return command
+        self._cgroup.mkdir(parents=True, exist_ok=True)
+        return [*_JOIN, self._cgroup, *command]
+
+    def _enter_cgroup(self):
+        return [*_JOIN, str(self._cgroup)] if self._cgroup else []
 
     def _init(self):
         return "exec tini -- /usr/sbin/sshd -D -e"

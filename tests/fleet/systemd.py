@@ -2,9 +2,8 @@
 
 import os
 
-from tests.fleet import sandbox
 from tests.fleet.daemons import Daemon
-from tests.fleet.image import UIDS, put
+from tests.fleet.image import put
 from tests.fleet.processes import wait_until
 from tests.fleet.server import Server
 
@@ -31,7 +30,6 @@ class SystemdServer(Server):
 
     def __init__(self, fleet, name, **options):
         super().__init__(fleet, name, **options)
-        self._cgroup = sandbox.cgroup_root() / os.environ[sandbox.MARKER] / str(self.number)
         for target in _EMPTY_TARGETS:
             self.write(f"/lib/systemd/system/{target}.target", "[Unit]\nDefaultDependencies=no\n")
         for target in [*_EMPTY_TARGETS, "default"]:
@@ -45,7 +43,7 @@ class SystemdServer(Server):
         """Ask the system's manager, or a user's."""
         if user is None:
             return self.run(["systemctl", *arguments], check=check)
-        bus = {"XDG_RUNTIME_DIR": f"/run/user/{UIDS[user]}"}
+        bus = {"XDG_RUNTIME_DIR": f"/run/user/{self.uids[user]}"}
         return self.run(["systemctl", "--user", *arguments], user=user, env=bus, check=check)
 
     def show(self, unit, key="ActiveState", *, user=None):
@@ -54,8 +52,8 @@ class SystemdServer(Server):
     def unit(self, name, text, *, user=None, enable=True, start=True):
         """Write any unit file; by default it is started now and at each boot."""
         if user:
-            self._enable(f"user@{UIDS[user]}.service", None)
-            self.systemctl("start", f"user@{UIDS[user]}.service")
+            self._enable(f"user@{self.uids[user]}.service", None)
+            self.systemctl("start", f"user@{self.uids[user]}.service")
         self.write(f"{_unit_folder(user)}/{name}", text)
         if enable:
             self._enable(name, user)
@@ -79,10 +77,6 @@ class SystemdServer(Server):
         """Until the manager has no job left, as after a boot."""
         wait_until(lambda: not self.systemctl("list-jobs", "--no-legend", user=user).stdout.strip(), "jobs")
 
-    def power_off(self):
-        super().power_off()
-        sandbox.remove_cgroup(self._cgroup)
-
     def _enable(self, name, user):
         wants = f"{_unit_folder(user)}/{'default' if user else 'multi-user'}.target.wants"
         link = self.path(f"{wants}/{name}")
@@ -96,9 +90,10 @@ class SystemdServer(Server):
         yield from (("hidden", folder, "tmpfs", "ro") for folder in folders if os.path.isdir(folder))
         yield "server-cgroup", "/sys/fs/cgroup", "cgroup2", "defaults"
 
-    def _confine(self, command):
-        self._cgroup.mkdir(parents=True, exist_ok=True)
-        return ["dash", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"', self._cgroup, *command]
+    def _enter_cgroup(self):
+        """As a login's processes do, these lie in a scope that no unit of the test has."""
+        (login := self._cgroup / "login").mkdir(exist_ok=True)
+        return [*super()._enter_cgroup()[:-1], str(login)]
 
     def _init(self):
         # systemd would otherwise tune this machine's kernel and write to its console.

@@ -3,7 +3,7 @@ import pytest
 from killswitch.inventory.sections.managers import MANAGERS
 from tests.fleet import Fleet, require
 from tests.managers.contract import Contract, play
-from tests.managers.rigs.base import Command, Process, Systemd
+from tests.managers.rigs.base import Account, Command, Process, Systemd
 from tests.managers.rigs.containers import Docker, Podman
 from tests.managers.rigs.kubernetes import Kubernetes
 from tests.managers.rigs.launchd import Launchd
@@ -11,7 +11,7 @@ from tests.managers.rigs.pm2 import Pm2
 from tests.managers.rigs.supervisor import Supervisor
 from tests.managers.rigs.template import Template
 
-RIGS = (Process, Command, Systemd, Supervisor, Pm2, Launchd, Docker, Podman, Template)
+RIGS = (Account, Process, Command, Systemd, Supervisor, Pm2, Launchd, Docker, Podman, Template)
 
 
 @pytest.fixture(scope="module", params=RIGS, ids=lambda rig: rig.__name__.lower())

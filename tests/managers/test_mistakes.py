@@ -17,7 +17,21 @@ FOLDER = Path(remote.__file__).parent
 FILES = sorted((FOLDER / "managers").glob("*.sh"))
 GUIDE = (FOLDER.parents[1] / "docs/adding-a-manager.md").read_text()
 HELPERS = set(re.findall(r"\bks_\w+", GUIDE.partition("## Helpers")[2]))
-VERBS = {"probe", "note", "stop", "hold", "kill", "finish", "release", "start", "needs", "claims", "rehearse"}
+VERBS = {
+    "isolate",
+    "check",
+    "probe",
+    "note",
+    "stop",
+    "hold",
+    "kill",
+    "finish",
+    "release",
+    "start",
+    "needs",
+    "claims",
+    "rehearse",
+}
 
 
 class Misspelt(InitScript):

@@ -35,6 +35,7 @@ def test_the_old_package_is_the_one_that_runs(released):
 
 def test_a_full_stop_by_the_release_is_shown_and_undone(released, fleet, controller):
     firm = Firm(fleet, systemd=True)
+    firm.inventory(timing={"grace": "1s", "settle": "200ms", "deadline": "30s", "stay_up": None})
     before = firm.state()
     halt = ("halt", "all", "--confirm", PHRASE, "--reason", "before the upgrade", "--json")
     halt_id = json.loads(python(released, "-c", _MAIN, *halt, env=controller.environment(PIN)))["halt_id"]

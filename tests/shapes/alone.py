@@ -26,7 +26,7 @@ def test_it_is_stopped_or_named_and_comes_back(fleet, controller, name):
     spared = [bot.books for bot in it.spared]
 
     drilled = controller.run("drill", "agents", "--json", pin=PIN).step("bot")
-    assert (drilled["status"] in ("failed", "unknown")) == (bool(it.named) and name != "restart_loop")
+    assert (drilled["status"] in ("failed", "unknown")) == bool(it.named)
     halted = controller.halt("agents").expect(1 if it.named else 0).step("bot")
     assert bool(it.trading) == bool(it.named)
     assert it.named in halted["detail"]

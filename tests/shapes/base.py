@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tests.fleet import wait_until
-from tests.fleet.image import UIDS
 from tests.fleet.processes import signal_all
 
 # Each copy locks an order book of its own, and its children inherit the lock. The touch needs no free space.
@@ -46,7 +45,7 @@ class Bot:
         self._orders = server.write(self.command, text, mode=0o755).parent / "orders"
         self._orders.mkdir()
         for folder in (self._orders, self._orders.parent):
-            os.chown(folder, UIDS[user], UIDS[user])
+            os.chown(folder, *[server.uids[user]] * 2)
 
     def __repr__(self):
         return self.name
@@ -152,14 +151,16 @@ class Shape:
     """How often the campaign draws it. Engines take seconds to start."""
     released: bool
     """The inventory of the first release can describe it."""
+    needs_disk: bool
+    """A halt on a full disk cannot save what brings it back, and the resume only warns of that."""
 
 
 SHAPES = {}
 
 
-def shape(*needs, reboots=False, agent=False, weight=1.0, released=True, name=None):
+def shape(*needs, reboots=False, agent=False, weight=1.0, released=True, needs_disk=False, name=None):
     def register(plant):
-        SHAPES[name or plant.__name__] = Shape(plant, needs, reboots, agent, weight, released)
+        SHAPES[name or plant.__name__] = Shape(plant, needs, reboots, agent, weight, released, needs_disk)
         return plant
 
     return register

@@ -4,7 +4,8 @@ import functools
 import os
 
 from tests.fleet import wait_until
-from tests.shapes.base import shape
+from tests.fleet.cron import set_crontab
+from tests.shapes.base import Bot, shape
 
 
 def declare(it, bot, **keys):
@@ -39,16 +40,56 @@ def stale_pidfile(it):
     declare(it, bot, pidfile=f"{bot.folder}/pid")
 
 
-@shape()
-def restart_loop(it):
+def loop(it, text, *wrapper):
     """A shell loop that the pattern does not cover starts it again."""
     bot = it.bot()
-    loop = f"{bot.folder}/loop"
-    it.server.write(loop, f"#!/bin/dash\nwhile :; do {bot.command}; done\n", mode=0o755)
-    it.server.spawn([loop], user=it.user, cwd=bot.folder)
-    declare(it, bot.wait_for(), start=loop)
-    it.named = "came back"
-    it.remedy = lambda: it.entry["process"].update(match=f"^/bin/dash {loop}$")
+    path = f"{bot.folder}/loop"
+    it.server.write(path, f"#!/bin/dash\n{text.replace('BOT', bot.command)}\n", mode=0o755)
+    it.run(
+        f"cd {bot.folder}; setsid -f {' '.join(wrapper)} {path} >/dev/null 2>&1".replace("FOLDER", bot.folder)
+    )
+    declare(it, bot.wait_for())
+
+
+@shape()
+def restart_loop(it):
+    loop(it, "while :; do BOT; done")
+
+
+@shape()
+def restart_loop_that_sleeps(it):
+    loop(it, "until BOT; do sleep 1; done")
+
+
+@shape("tmux")
+def restart_loop_in_tmux(it):
+    loop(it, "while true; do BOT; sleep 0.5; done", f"tmux -L {it.name} new -d dash")
+
+
+@shape("screen")
+def restart_loop_in_screen(it):
+    loop(it, "while true; do BOT; sleep 0.5; done", "env SCREENDIR=FOLDER/sockets screen -dmS desk")
+
+
+@shape(needs_disk=True)
+def needs_its_environment(it):
+    """Without the variable that it was started with, it would be another bot."""
+    bot, live = it.bot(), Bot(it.server, f"{it.name}-live")
+    it.unstarted.append(live)
+    start = f'[ "$DRY_RUN" ] && exec {bot.command} || exec {live.command}'
+    bot.spawn("env", "DRY_RUN=true")
+    declare(it, bot, start=start)
+
+
+@shape("crontab", "nft", agent=True, released=False)
+def account(it):
+    """An agent, a job that it has left behind and a line in its crontab, all of one user."""
+    it.user = "solo"
+    bot = it.bot(habit="stubborn").spawn()
+    it.bot("-job", "hopper", back=0).spawn()
+    set_crontab(it.server, it.user, f"* * * * * {bot.command}\n")
+    it.work[Scheduled(it.server, it.user)] = 1
+    it.entry = {"account": {"user": it.user, "start": bot.command}}
 
 
 @shape("tmux")
@@ -91,8 +132,7 @@ def agent_with_a_nohup_job(it):
 def agent_with_a_crontab(it):
     """No cron runs here, so the line itself stands for the orders that it would place."""
     bot = agent(it)
-    it.server.run("mount -t tmpfs tmpfs /var/spool && mkdir -p /var/spool/cron/crontabs")
-    it.server.run(["crontab", "-u", it.user, "-"], input=f"* * * * * {bot.command}\n")
+    set_crontab(it.server, it.user, f"* * * * * {bot.command}\n")
     it.work[Scheduled(it.server, it.user)] = 0
     it.remedy = lambda: it.server.run(["crontab", "-u", it.user, "-r"])
 

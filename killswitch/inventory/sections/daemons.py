@@ -51,6 +51,10 @@ class Daemon(Section):
     """Stop it after the others on its server, and start it before them."""
     leftovers: Literal["name", "ignore"] = "name"
     """Whether a process or a job that it may have left behind keeps a halt from being complete."""
+    scheduled: bool = False
+    """It runs only now and then. A drill passes between its runs, and a resume does not start it."""
+    watch: bool | None = None
+    """Whether a watcher on the server stops each new start during a halt. Default: the top-level `watch`."""
 
     def problems(self) -> Iterator[Finding]:
         if self.assets and self.role is not Role.TRADING:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -133,6 +133,9 @@ class Manager(Section):
     has_members: ClassVar[bool] = False
     """Its probe may list members, which become daemons of their own."""
 
+    whole_user: ClassVar[bool] = False
+    """All the processes of its `user` are its own."""
+
     match: Pattern | None = None
     """A pattern for processes of the daemon that its manager does not know, as in `process`."""
 
@@ -141,6 +144,11 @@ class Manager(Section):
         found = {field.name: self._text(field.name) for field in dataclasses.fields(self)}
         found |= {"source": self.source, "match": self.source and patterns.portable(self.source)}
         return found | ({"set": "1"} if self.has_members and self.is_set else {})
+
+    @classmethod
+    def trigger(cls, fields: Mapping[str, str]) -> str:
+        """How the watcher notices a new start (see lib/watch.awk), or "" if the hold makes that needless."""
+        return "poll:5"
 
     def identity(self) -> tuple[str, ...]:
         """The fields that say which daemon it is, as opposed to how it is handled."""
@@ -177,7 +185,8 @@ class Process(Manager):
     kind = "process"
     shorthand = "match"
     identified_by = ("match", "user")
-    verbs = ("probe", "note", "start", "rehearse")
+    verbs = ("probe", "note", "finish", "start", "check", "rehearse")
+    needs = ("lib/environment.sh", "lib/environment.awk")
     shares_lane = True
     names_processes = False
 
@@ -189,6 +198,12 @@ class Process(Manager):
     """Only this user's processes match."""
     start: Command | None = None
     """What resume runs, as the user and in the folder that the daemon had."""
+    environment: Literal["restore", "plain"] = "restore"
+    """Whether `start` gets the environment that the daemon had, and writes to the same files."""
+
+    @classmethod
+    def trigger(cls, fields: Mapping[str, str]) -> str:
+        return "pattern"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -212,6 +227,10 @@ class Systemd(Manager):
     """It stays active with no process, and has started none elsewhere."""
     cleanup: Duration | None = None
     """How long its ExecStop and its ExecStopPost may each take. Default: 3s."""
+
+    @classmethod
+    def trigger(cls, fields: Mapping[str, str]) -> str:
+        return "pattern" if fields["match"] else ""
 
     @property
     def is_set(self) -> bool:
@@ -255,6 +274,11 @@ class Supervisor(Manager):
     config: ServerPath | None = None
     """The file for `supervisorctl -c`."""
 
+    @classmethod
+    def trigger(cls, fields: Mapping[str, str]) -> str:
+        group, _, name = fields["program"].rpartition(":")
+        return f"env:SUPERVISOR_GROUP_NAME={group}" if name == "*" else f"env:SUPERVISOR_PROCESS_NAME={name}"
+
     @property
     def is_set(self) -> bool:
         return self.program.endswith(":*")
@@ -276,6 +300,10 @@ class Pm2(Manager):
     """Whose pm2 runs it."""
     home: ServerPath | None = None
     """Its PM2_HOME."""
+
+    @classmethod
+    def trigger(cls, fields: Mapping[str, str]) -> str:
+        return f"env:name={fields['app']}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -318,6 +346,10 @@ class Docker(Manager):
     engine: Literal["docker", "podman"] = "docker"
     """The program that runs it."""
 
+    @classmethod
+    def trigger(cls, fields: Mapping[str, str]) -> str:
+        return "shim"
+
     def identity(self) -> tuple[str, ...]:
         return Manager.identity(self) + ((self.label,) if self.label else ())
 
@@ -353,6 +385,10 @@ class Kubernetes(Manager):
     kubeconfig: ServerPath | None = None
     """The file for `kubectl --kubeconfig`."""
 
+    @classmethod
+    def trigger(cls, fields: Mapping[str, str]) -> str:
+        return "poll:50"
+
     def identity(self) -> tuple[str, ...]:
         return Manager.identity(self) + ((self.selector,) if self.selector else ())
 
@@ -363,4 +399,32 @@ class Kubernetes(Manager):
             yield "", "it names no workload; give `resources` or `selector`"
 
 
-MANAGERS = (Process, Systemd, Commands, Supervisor, Pm2, Launchd, Docker, Kubernetes)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Account(Manager):
+    """Everything that runs as one user: its processes, crontab, at jobs, systemd manager and network."""
+
+    kind = "account"
+    shorthand = "user"
+    identified_by = ("user",)
+    verbs = ("probe", "note", "isolate", "hold", "release", "start", "rehearse")
+    names_processes = False
+    contained = True
+    whole_user = True
+
+    user: User
+    """Its name. It must not be root, the login's own user, or one that runs a protected daemon."""
+    network: Literal["cut", "keep"] = "cut"
+    """`keep` is for a bot that cancels its own orders as it exits."""
+    start: Command | None = None
+    """What resume runs as that user, in its home, besides restoring the crontab and the units."""
+
+    @classmethod
+    def trigger(cls, fields: Mapping[str, str]) -> str:
+        return "user"
+
+    def problems(self) -> Iterator[Finding]:
+        if self.user in ("root", "0"):
+            yield "", "stopping all of root would stop the server; declare its daemons one by one"
+
+
+MANAGERS = (Process, Systemd, Commands, Supervisor, Pm2, Launchd, Docker, Kubernetes, Account)

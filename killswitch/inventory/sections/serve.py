@@ -145,6 +145,8 @@ class AlertRule(Section):
     """For an asset halt: the assets, whatever the alert says."""
     only: Targets = ()
     """Limits the halt, as `--only` does."""
+    now: bool = False
+    """Kill with no grace, as `--now` does."""
     sources: tuple[str, ...] = ()
     """The sources that it applies to. Default: all."""
     dry_run: bool = False

@@ -71,8 +71,19 @@ ks_ask_as() {
     ) >/dev/null 2>&1 &
     ks_put asker "$!"
     # The grace is the daemon's, and this client will take as long to start as the last one did.
-    ks_get lagged
-    [ -n "$ks_value$phase" ] || { ks_put lagged 1 && ks_put due "$((due + ${ks_lag:-0}))"; }
+    # A frozen one can wait, and its manager would restart it if it died before the request came.
+    ks_get lagged && ks_delay=${ks_lag:-0}
+    [ -z "$hurried" ] || for _ in $ks_asking; do ks_delay=$((ks_delay + ${ks_lag:-0})); done
+    [ -n "$ks_value$phase" ] || { ks_put lagged 1 && ks_put due "$((due + ks_delay))"; }
+}
+
+# For a manager whose stop would wake a daemon that is to have no grace.
+ks_kill_if_hurried() {
+    ks_get killed
+    [ -n "$hurried" ] && [ -n "$pids" ] && [ -z "$ks_value" ] || return 0
+    ks_put killed "$pids"
+    # shellcheck disable=SC2086
+    kill -KILL $pids 2>/dev/null
 }
 
 # A manager shows 0 for "no process", and to kill that means our own group.

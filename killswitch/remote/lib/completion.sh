@@ -23,14 +23,21 @@ ks_retire() {
     for ks_id; do eval "ks_earlier_${ks_id##*[!A-Za-z0-9]}=\"\$ks_earlier_${ks_id##*[!A-Za-z0-9]} \$ks_id\""; done
     for ks_file in "$ks_dir/undo"/????????????????.*."$ks_owner"*; do
         ks_name=${ks_file##*/} && ks_id=${ks_name#*.} && ks_id=${ks_id%%.*}
-        eval "ks_text=\${ks_earlier_${ks_id##*[!A-Za-z0-9]}-}"
-        ! ks_in "$ks_id" "$ks_text" || ! ks_take_over || printf '%s\0' "$ks_file"
+        ! ks_is_earlier || ! ks_take_over || printf '%s\0' "$ks_file"
     done | xargs -0 rm -f --
     for ks_id; do ks_is_released "$ks_id" || ks_create "$ks_dir/released/$ks_id.json" "$ks_release$ks_nl"; done
     cd "$ks_dir/halts" || return
     for ks_id; do printf '%s\0' "$ks_level-$ks_id.json"; done | xargs -0 sh -c 'mv -f -- "$@" ../history/' sh 2>/dev/null
-    for ks_id; do [ -e "$ks_level-$ks_id.json" ] || printf '%s\0' "../undo/record.$ks_id.$ks_owner"; done | xargs -0 rm -f --
+    for ks_file in ../undo/record.*."$ks_owner"*; do
+        ks_id=${ks_file#*/record.} && ks_id=${ks_id%%.*}
+        ! ks_is_earlier || [ -e "$ks_level-$ks_id.json" ] || printf '%s\0' "$ks_file"
+    done | xargs -0 rm -f --
     for ks_id; do [ -e "$ks_level-$ks_id.json" ] || ks_emit retired "$ks_id"; done
+}
+
+ks_is_earlier() {
+    eval "ks_text=\${ks_earlier_${ks_id##*[!A-Za-z0-9]}-}"
+    ks_in "$ks_id" "$ks_text"
 }
 
 # Copies what an earlier note says into this try's, and succeeds if the earlier one can go. A note of a

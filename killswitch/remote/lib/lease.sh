@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2034,SC2154
-# The dead-man's switch. A watcher is a shell of its own, with the whole halt in its memory, and a
-# renewal is a signal to it: neither needs a byte of disk. Empty files in lease/ say who takes part:
+# The dead-man's switch. A watcher (lib/watcher.sh) has the whole halt in its memory, and a renewal is a
+# signal to it, so neither needs a byte of disk. Empty files in lease/ say who takes part:
 #
 #   OWNER.BOOT.watcher.PID-START         the watcher, which ends when this file goes
 #   OWNER.BOOT.holder.CONTROLLER.UNTIL   a controller, and when its hold lapses by ks_clock
@@ -11,14 +11,13 @@ ks_open_lease() {
     ks_boot
     ks_now
     ks_leases=$ks_dir/lease/$ks_owner.$ks_boot
-    ks_watchers='' ks_posts=''
+    ks_find_watchers "$ks_leases.watcher"
+    ks_keepers='' ks_posts=''
     for ks_file in "$ks_leases".watcher.*; do
         ks_rival=${ks_file##*.}
-        case ${ks_rival%-*} in '' | *[!0-9]*) continue ;; esac
-        # Its number may be a bystander's by now.
-        if ks_is_ours "$ks_file" && ks_identify "${ks_rival%-*}" && [ "$ks_identity" = "$ks_rival" ]; then
-            ks_watchers="$ks_watchers ${ks_rival%-*}" ks_posts="$ks_posts $ks_rival"
-        else
+        if ks_is_ours "$ks_file" && ks_in "$ks_rival" "$ks_watchers"; then
+            ks_keepers="$ks_keepers ${ks_rival%-*}" ks_posts="$ks_posts $ks_rival"
+        elif [ -e "$ks_file" ]; then
             rm -f -- "$ks_file" 2>/dev/null
         fi
     done
@@ -27,7 +26,7 @@ ks_open_lease() {
 # Fails if there is no watcher to tell.
 ks_tell_watchers() {
     # shellcheck disable=SC2086
-    [ -n "$ks_watchers" ] && kill "-$1" $ks_watchers 2>/dev/null
+    [ -n "$ks_keepers" ] && kill "-$1" $ks_keepers 2>/dev/null
 }
 
 ks_dismiss_watchers() {
@@ -58,16 +57,9 @@ ks_arm_lease() {
         case $ks_file in "$ks_leases".*) ;; *) rm -f -- "$ks_file" 2>/dev/null ;; esac
     done
     ks_hold_lease
-    ks_said=$(printf '%s' "$1" | ks_detached sh -s killswitch-lease 2>/dev/null &)
-    [ "$ks_said" = ready ] || return 0
+    ks_start_watcher "$1" || return 0
     ks_dismiss_watchers
     ks_emit leased
-}
-
-ks_detached() {
-    if ks_has setsid; then exec setsid "$@"; fi
-    if ks_has perl; then exec perl -MPOSIX -e 'setsid; exec @ARGV' "$@"; fi
-    exec "$@"
 }
 
 # Disarms, unless another controller's hold has yet to lapse. Then this counts as a renewal.
@@ -92,11 +84,7 @@ ks_leave_lease() {
 ks_watch_lease() {
     ks_heard=1
     trap 'ks_heard=1' USR1
-    cd / && ks_boot && ks_identify self || return 1
-    ks_post=$ks_dir/lease/$ks_owner.$ks_boot.watcher.$ks_identity
-    ks_create "$ks_post" '' || return 1
-    echo ready
-    exec >/dev/null
+    cd / && ks_boot && ks_take_post "$ks_dir/lease/$ks_owner.$ks_boot.watcher" || return 1
     while [ -e "$ks_post" ]; do
         ks_now
         [ -z "$ks_heard" ] || ks_heard='' ks_due=$((ks_clock + ks_lease))

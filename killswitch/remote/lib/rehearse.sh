@@ -126,8 +126,11 @@ ks_rehearse_presence() {
     elif [ -z "$pids" ] && ks_is_held && ks_was_seen_running; then
         ks_remark 'a halt holds it'
         return 0
+    elif [ -z "$pids" ] && [ -n "$m_scheduled" ]; then
+        ks_remark 'it is between two runs'
+        return 0
     elif [ -z "$pids" ] && [ -n "$m_match" ] && { [ "$manager" = process ] || [ "$state" = up ]; }; then
-        ks_flaw "its pattern matches no process${m_user:+ of $m_user}; start it, or correct \`match\`"
+        ks_flaw "its pattern matches no process${m_user:+ of $m_user}; start it, correct \`match\`, or set \`scheduled: true\`"
     else
         ! ks_in "$id" "$ks_protected" || ks_rehearse_protection
         return 0
@@ -196,9 +199,34 @@ ks_rehearse_signals() {
     done
 }
 
+# Says what would start it again, and what a halt would do about that.
 ks_rehearse_hold() {
-    ks_can hold || [ -n "$set_id" ] ||
-        ks_caution 'can restart: nothing holds it down; run it under systemd, or start it through killswitch-gate'
+    [ -z "$set_id" ] || return 0
+    ks_weigh_restarters
+    ks_remedy='run it under systemd, or start it through killswitch-gate' ks_pausable=''
+    ks_each_parent ks_rehearse_parent
+    if [ -n "$ks_pausable" ]; then
+        ks_remark "a halt pauses its restart loop, $ks_pausable"
+    elif { ks_can hold && ks_put held 1; ks_name_restarter; }; then
+        case $ks_restarter in cron | 'its schedule') ks_remedy="give it a user of its own, and declare that under \`account\`" ;; esac
+        if [ -n "$trigger" ]; then
+            ks_caution "can restart: $ks_restarter starts it, so a halt can only watch it; $ks_remedy"
+        else
+            ks_flaw "$ks_restarter would start it again, and nothing would hold or watch it; turn \`watch\` on, or $ks_remedy"
+        fi
+    elif ! ks_can hold; then
+        ks_caution "can restart: nothing holds it down${trigger:+, so a halt can only watch it}; $ks_remedy"
+    fi
+}
+
+ks_rehearse_parent() {
+    if ! ks_is_restarter; then
+        [ "$ks_parent_kind" != prompt ] || ks_remark_once "it runs in an interactive shell, pid $ks_parent_pid, where a loop could not be held"
+    elif [ "$ks_parent_kind" = shell ]; then
+        ks_pausable="pid $ks_parent_pid ($ks_parent_name)"
+    else
+        ks_remedy='give it a restart loop of its own, in a script'
+    fi
 }
 
 ks_rehearse_gate() {

@@ -27,7 +27,29 @@ ks_rehearse_start() {
     fi
 }
 
-process_rehearse() { ks_rehearse_start; }
+process_rehearse() {
+    ks_findings restarter && ks_text=$ks_value
+    ks_findings cron
+    [ -z "$ks_text$ks_value$m_scheduled" ] || return 0
+    ks_rehearse_start
+    process_choose_main
+    [ -n "$process_main" ] && [ "$m_environment" != plain ] || return 0
+    ks_saved=$ks_proc/$process_main/environ
+    ks_work_on_environment links '' '' >/dev/null ||
+        ks_caution "its environment cannot be read, so a resume would start it without; set its variables in \`start\`, and \`environment: plain\`"
+}
+
+account_rehearse() {
+    if [ "$m_network" = keep ]; then
+        ks_remark 'its network would be kept'
+    elif ! ks_has nft; then
+        ks_caution 'its network would not be cut; install nftables'
+    elif ! account_root nft list tables; then
+        ks_gist && ks_caution "its network would not be cut: $ks_gist; make nft work for root"
+    fi
+    ! account_has_crontab || ks_remark 'a halt would hold its crontab'
+    [ -z "$m_start" ] || ks_rehearse_start
+}
 
 command_rehearse() {
     ks_vet_command "$m_stop"

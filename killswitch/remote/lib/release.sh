@@ -1,8 +1,9 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # The sequence of a resume.
 #
-# Reads: ks_releasing and ks_release, and what the controller made of each target's notes: `wanted`
-# (one saw it running), `forget` (--leave-down), `notes` (their file names) and ks_facts_N.
+# Reads: ks_releasing, ks_release, the times (ks_start_limit, ks_stay_up, ks_loop_limit), and what the
+# controller made of each target's notes: `wanted` (one saw it running), `forget` (--leave-down),
+# `notes` (their file names) and ks_facts_N.
 # Sets: each daemon's was, phase and due.
 
 # ks_each_fact NAME FUNCTION calls it with the values of each such fact, oldest first.
@@ -51,10 +52,11 @@ ks_remove_records() {
     fi
 }
 
-# ks_undone STATUS [DETAIL] drops the current target's notes, now that its undo is verified.
+# ks_undone STATUS [DETAIL] [down] drops the current target's notes, now that its undo is verified.
 ks_undone() {
     for ks_file in $notes; do
-        rm -f -- "$ks_dir/undo/$ks_file" "$ks_dir/undo/$ks_file".* "$ks_dir/undo/$key.procs" 2>/dev/null
+        rm -f -- "$ks_dir/undo/$ks_file" "$ks_dir/undo/$ks_file".* "$ks_dir/undo/$key.procs" "$ks_dir/undo/$key.starts" \
+            "$ks_dir/saved/$key".* "$ks_dir/watch/$key".* 2>/dev/null
         [ -e "$ks_dir/undo/$ks_file" ] || continue
         ks_verdict failed "undone, but cannot remove its note from $ks_dir/undo; make that writable"
         return
@@ -67,7 +69,7 @@ ks_undone() {
 ks_skip_if_held() {
     ks_is_held || return 0
     ks_put held 1
-    ks_verdict already 'another halt still holds it'
+    ks_verdict already 'another halt still holds it' down
 }
 
 ks_release_lane() {
@@ -109,12 +111,15 @@ ks_is_up() {
 }
 
 ks_start() {
+    ks_is_held || ks_each_parent ks_release_loop
     if ks_is_held; then
         ks_overtake
+    elif [ -n "$forget" ] && [ -n "$fault" ] && ks_findings paused && [ -n "$ks_value" ]; then
+        ks_verdict failed "$fault"
     elif [ -n "$forget" ] && { [ "$state" = missing ] || [ "$held" = 0 ]; }; then
-        ks_undone 'done' 'left as it is'
+        ks_undone 'done' 'left as it is' down
     elif [ "$state" = missing ] && [ -z "$wanted" ]; then
-        ks_undone already
+        ks_undone already '' down
     elif [ "$state" = missing ]; then
         ks_verdict failed "${why:-not found on this server}; if it is gone for good, use --leave-down"
     elif [ "$held" = 1 ] || [ -n "$fault" ]; then
@@ -131,10 +136,12 @@ ks_start() {
 ks_start_nothing() {
     if [ "$state" = unknown ] && ks_can hold; then
         ks_verdict unknown "cannot tell whether its hold is gone: $why"
-    elif ks_is_running || [ -n "$m_set" ]; then
+    elif [ -n "$m_set" ]; then
+        ks_undone already '' set
+    elif ks_is_running; then
         ks_undone already
     else
-        ks_undone already 'not started: the halt did not find it running'
+        ks_undone already 'not started: the halt did not find it running' down
     fi
 }
 
@@ -151,29 +158,90 @@ ks_start_wanted() {
         ks_verdict failed 'the halt never found what it runs, so this could start a second copy; start it by hand, then resume again'
         return
     fi
+    ks_get parents
+    case $manager:$ks_value in
+        process:?* | command:?*) ks_put phase expecting && ks_put expected_since "$ks_clock" ;;
+        *) ks_start_it ;;
+    esac
+}
+
+ks_start_it() {
+    ks_put phase ''
+    ks_put due "$((ks_clock + ks_start_limit))"
+    ks_findings cron
+    case $m_scheduled:$manager:$ks_value in
+        1:*) ks_undone already 'left to its schedule' down && return ;;
+        :process:?* | :command:?*) ks_undone already 'left to cron' down && return ;;
+    esac
+    ks_put launched 1
     ks_verb start
-    [ -z "$fault" ] || ks_verdict failed "$fault"
+    ks_get unstarted
+    if [ -n "$fault" ]; then
+        ks_verdict failed "$fault"
+    elif [ -n "$ks_value" ]; then
+        ks_undone 'done' '' released
+    fi
+}
+
+# A parent that is still there may start it, and a start of our own would then be a second copy. A loop at
+# a prompt looks idle between two commands, so that takes more than one look.
+ks_await_parent() {
+    ks_expect_restart
+    ks_get expected_since && ks_waited=$((ks_clock - ks_value))
+    ks_get last_expected
+    ks_put last_expected "$ks_expected"
+    if [ "$ks_expected" = surely ]; then
+        [ "$ks_waited" -lt "$ks_loop_limit" ] ||
+            ks_verdict unknown "$ks_expected_from has yet to start it, and a start of ours could be a second copy; resume again once it runs"
+    elif [ "$ks_expected:$ks_value" = no:no ] || { [ "$ks_waited" -ge "$ks_stay_up" ] && [ "${ks_value:-surely}" != surely ]; }; then
+        ks_start_it
+    fi
 }
 
 ks_await_start() {
-    if ks_is_held && { ks_is_running || [ "$ks_clock" -ge "$due" ]; }; then
+    if ks_is_held && { ks_is_running || [ "$ks_clock" -ge "$due" ] || [ "$phase" = expecting ]; }; then
         ks_overtake
     elif ! ks_is_up; then
-        if [ "$phase" = settling ]; then
+        if [ "$phase" = expecting ]; then
+            ks_await_parent
+        elif [ "$phase" = staying ]; then
             ks_verdict failed "started, then exited${why:+: $why}"
         elif [ "$ks_clock" -ge "$due" ]; then
             ks_verdict failed "did not start${why:+: $why}"
         fi
-    elif [ "$phase" != settling ]; then
-        ks_put phase settling
-        ks_put due "$((ks_clock + ks_settle))"
+    elif ks_verb check; [ -n "$fault" ]; then
+        ks_verdict failed "$fault"
+    elif [ "$phase" != staying ]; then
+        ks_put phase staying
+        ks_put first_roots "$roots"
+        ks_put due "$((ks_clock + ks_stay_up))"
+    elif ks_was_restarted; then
+        ks_verdict failed "started, then exited, and $manager has started it again; see its log, then resume again"
     elif [ "$ks_clock" -lt "$due" ]; then
         return
+    elif ks_is_doubled; then
+        ks_verdict failed "its parent has started it too, so two copies run; end the one that it did not start, then resume again"
     elif [ -n "$was" ]; then
         ks_undone already
     else
         ks_undone 'done'
     fi
+}
+
+# None is left of the processes that its manager named when it first was up.
+ks_was_restarted() {
+    ks_get first_roots
+    [ -n "$ks_value" ] || { ks_put first_roots "$roots" && return 1; }
+    [ -n "$roots" ] || return 1
+    for ks_pid in $ks_value; do
+        ! ks_in "$ks_pid" "$roots $pids" || return 1
+    done
+}
+
+ks_is_doubled() {
+    ks_get launched && ks_text=$ks_value
+    ks_get again
+    [ -n "$ks_text" ] && [ -n "$ks_value" ] && [ "$trees" != "${trees%% *}" ]
 }
 
 ks_overtake() {

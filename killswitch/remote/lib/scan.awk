@@ -4,7 +4,10 @@
 # with the newest pid and the numbered folders of /proc, then the lines that lib/scan.sh writes:
 #   rule ID CLASS UID CGROUP ROOTS KNOWN CLEANUP LISTED ACCOUNT PRINTS MARK PATTERN
 #   command ID TEXT
-# Writes: shell assignments that hold only digits and harmless characters. lib/signs.awk adds its own.
+#   parents ID PID:START...
+# CLASS is p (protected), c (covered by this job) or d, with a u added if all of that UID's processes are its own.
+# Writes: shell assignments that hold only digits and harmless characters. lib/signs.awk and
+# lib/parents.awk add their own.
 #
 # A process belongs, in this order, to: a daemon that it matches or whose manager names it,
 # protected winning a tie; the daemon it belonged to before; the daemon whose cgroup or session
@@ -43,13 +46,17 @@ function read_request(    line, field) {
         split(line, field, "\t")
         if (field[1] == "rule") read_rule(line, field)
         else if (field[1] == "command") learn_command(field[2] "", field[3])
+        else if (field[1] == "parents") former[field[2] ""] = " " field[3]
     }
 }
 
 function read_rule(line, field,    id, items, j) {
     # As a number, daemon 0 would equal "no daemon".
     id = ids[++daemons] = field[2] ""
-    protected[id] = field[3] == "p"
+    protected[id] = field[3] ~ /p/
+    if (field[3] ~ /c/) covered[id] = 1
+    if (field[3] ~ /u/) whole_user[id] = 1
+    former[id] = former[id] ""
     only_uid[id] = field[4]
     if (field[5] != "") { unit_group[id] = field[5] "/"; groups = 1 }
     roots[id] = " " field[6] " "
@@ -114,8 +121,8 @@ function read_proc(folder,    stat, pid, field, text) {
     pid = substr(stat, 1, index(stat, " ") - 1) + 0
     short[pid] = substr(stat, index(stat, "(") + 1, RSTART - index(stat, "(") - 1)
     split(substr(stat, RSTART + 2), field, " ")
-    # A zombie is dead only with one thread. Bit 21 of the flags marks a kernel thread, and an exit
-    # signal of -1 any other thread.
+    # A zombie is dead only with one thread. Bit 21 of the flags marks a kernel thread, bit 6 a fork that has
+    # not run a program of its own, and an exit signal of -1 any other thread.
     if (field[1] ~ /[ZX]/ && field[18] + 0 <= 1) return missed = 1
     if (int(field[7] / 2097152) % 2 || field[36] == "-1") return
     text = field[1] == "Z" ? from_threads(folder) : spaced(slurp(folder "/cmdline"))
@@ -123,6 +130,8 @@ function read_proc(folder,    stat, pid, field, text) {
     if (text == "") { missed = 1; text = spaced(slurp(folder "/cmdline")) }
     add(pid, field[2], field[4], field[20], text)
     leads[pid] = field[4] + 0 == pid
+    if (int(field[7] / 64) % 2) forked[pid] = 1
+    if (field[1] == "T") suspended[pid] = 1
     if (groups) group_of(pid)
 }
 
@@ -153,6 +162,7 @@ function read_ps(    ps, line, field, pid, i) {
         for (i = 1; i <= 10; i++) sub(/^ *[^ ]+ +/, "", line)
         pid = field[1] + 0
         leads[pid] = field[5] ~ /s/
+        if (field[5] ~ /^T/) suspended[pid] = 1
         uid[pid] = field[4]
         short[pid] = field[11]
         sub(/.*\//, "", short[pid])
@@ -212,9 +222,16 @@ function find_marks(    i, j, pid, text, carrier) {
 
 function matches(pid, id) {
     if (index(roots[id], " " pid " ")) return rooted[id] = 1
+    if (id in whole_user) return is_users(pid, id) && (accounted[pid] = 1)
     if (pattern[id] == "" || command[pid] == "" || command[pid] !~ pattern[id]) return 0
     if (only_uid[id] != "" && uid_of(pid) + 0 != only_uid[id] + 0) return 0
     return fits[pid, id] = 1
+}
+
+# In a container of root's engine, the same number is another user.
+function is_users(pid, id) {
+    if (uid_of(pid) == "" || uid_of(pid) + 0 != only_uid[id] + 0) return 0
+    return group_of(pid) == group_of(SELF) || group_of(pid) !~ /docker|libpod|kubepods|lxc/ || index(group_of(pid), "/user@" (only_uid[id] + 0) ".service/")
 }
 
 function match_process(pid,    i, id, longest) {
@@ -246,7 +263,7 @@ function assign(    i, pid, depth, chain, done) {
         for (; depth > 0; depth--) {
             pid = chain[depth]
             owner[pid] = decide(pid, parent[pid])
-            if (!(pid in multiplexer) || owner[pid] !~ /^ / || protected[substr(owner[pid], 2)]) continue
+            if (!(pid in multiplexer) || (pid in accounted) || owner[pid] !~ /^ / || protected[substr(owner[pid], 2)]) continue
             claim[pid] = owner[pid]
             owner[pid] = ""
         }
@@ -255,7 +272,7 @@ function assign(    i, pid, depth, chain, done) {
 
 # The owner is " ID ID...", "self", "cleanup ID", or nothing.
 function decide(pid, ppid,    enters) {
-    if (pid == SELF || owner[ppid] == "self") return "self"
+    if (pid == SELF || owner[ppid] == "self" || is_watcher(pid)) return "self"
     enters = unit[pid] != "" && unit[pid] != unit[ppid]
     # A protected unit whose main process is unknown, or has just changed: any top one may be it.
     if (enters && protected[unit[pid]] && !rooted[unit[pid]]) guard[pid] = unit[pid]
@@ -271,6 +288,10 @@ function decide(pid, ppid,    enters) {
     if (enters) return multiplexers && !(pid in multiplexer) && is_another_sessions(pid, unit[pid]) ? "" : " " unit[pid]
     if (session[pid] != session[ppid] && session_owner(session[pid]) != "") return session_owner(session[pid])
     return owner[ppid]
+}
+
+function is_watcher(pid) {
+    return command[pid] ~ /^([^ ]*\/)?sh -s killswitch-watcher$/ && uid_of(pid) == uid_of(SELF)
 }
 
 # A server's first session, or screen's first window, is the one that it was started for.
@@ -364,12 +385,13 @@ function put(field, id, value) {
     printf "%s_%s=\"%s\" ", field, id, value
 }
 
-function report(id,    j, pid, own, count, pids, known, top, tree, tops, trees, n, higher, guarded, shared, outside) {
+function report(id,    j, pid, own, count, pids, known, top, tree, tops, trees, n, higher, guarded, shared, outside, still) {
     for (j = 1; j <= total; j++) {
         pid = order[j]
         if (owns(id, pid)) {
             own[++count] = pid
             pids = pids " " pid
+            if (pid in suspended) still = 1
             known = known " " pid ":" born[pid]
             if (has(session_owner(session[pid]), id)) known = with(known, "s" session[pid])
             for (top = pid; owns(id, parent[top]); ) top = parent[top]
@@ -381,6 +403,7 @@ function report(id,    j, pid, own, count, pids, known, top, tree, tops, trees, 
             else if (!is_our_caller(pid)) higher = pid
         }
         if (guard[pid] != "" && guard[pid] != id && takes_along(id, pid)) shared = guard[pid]
+        if ((id in whole_user) && protected[substr(owner[pid], 2)] && is_users(pid, id)) shared = substr(owner[pid], 2)
     }
     # A tree is its top process, then all its members.
     for (j = 1; j <= n; j++) trees = trees " " tops[j] tree[tops[j]]
@@ -393,6 +416,7 @@ function report(id,    j, pid, own, count, pids, known, top, tree, tops, trees, 
     put("above", id, higher)
     put("guarded", id, guarded)
     put("shared", id, shared)
-    if (!protected[id]) report_signs(id, own, count)
+    put("suspended", id, still)
+    if (!protected[id]) { report_signs(id, own, count); report_parents(id, tops, n) }
     print ""
 }

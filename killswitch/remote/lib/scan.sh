@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # One pass over the process table, for all daemons at once. scan.awk decides who owns what.
 #
-# Reads: ks_daemons, ks_protected, and each daemon's pattern, roots, cgroup and mark.
+# Reads: ks_daemons, ks_protected, ks_covered, and each daemon's pattern, roots, cgroup and mark.
 # Sets: each daemon's pids, trees and known, the other fields that the scanner writes, and ks_blind.
 
 ks_blind=
@@ -13,19 +13,20 @@ ks_only_newest=
 ks_rule() {
     ks_class=d ks_only_uid='' ks_signs="$ks_tab$ks_tab$ks_tab$ks_tab"
     if ! ks_in "$id" "$ks_protected"; then
+        ! ks_in "${set_id:-$id}" "$ks_covered" || ks_class=c
         ! ks_in "$id" "$ks_open" || ks_ask_for_signs
     else
         ks_class=p
         [ "$state" != unknown ] || { ks_get mark && ks_signs=$ks_signs$ks_value; }
     fi
-    if [ -n "$m_match" ] && [ -n "$m_user" ]; then
+    if [ -n "$m_match$whole_user" ] && [ -n "$m_user" ]; then
         ks_get uid
         if [ -z "$ks_value" ] && ks_account "$m_user"; then ks_put uid "$ks_login_uid" && ks_get uid; fi
         ks_only_uid=$ks_value
         # With no such user a target matches nothing, and a protected daemon matches anyone's.
-        [ -n "$ks_only_uid" ] || [ "$ks_class" = p ] || ks_only_uid=-2
+        [ -n "$ks_only_uid" ] || [ "$ks_class$whole_user" = p ] || ks_only_uid=-2
     fi
-    ks_rules="${ks_rules}rule$ks_tab$id$ks_tab$ks_class$ks_tab$ks_only_uid$ks_tab$cgroup$ks_tab$roots$ks_tab$known"
+    ks_rules="${ks_rules}rule$ks_tab$id$ks_tab$ks_class$whole_user$ks_tab$ks_only_uid$ks_tab$cgroup$ks_tab$roots$ks_tab$known"
     ks_rules=$ks_rules$ks_tab$ks_signs$ks_tab$m_match$ks_nl
 }
 
@@ -54,7 +55,7 @@ ks_send_request() {
 ks_read_table() {
     ks_folder=
     [ "$ks_table" != proc ] || ks_folder=$ks_proc
-    ks_send_request | LC_ALL=C "$ks_awk" "$ks_scan_awk$ks_signs_awk" "$$" "$ks_folder" -
+    ks_send_request | LC_ALL=C "$ks_awk" "$ks_scan_awk$ks_signs_awk$ks_parents_awk" "$$" "$ks_folder" -
 }
 
 # On failure ks_blind says why nothing is known.

@@ -8,6 +8,8 @@
 
 # Sets ks_signs to the rule's columns CLEANUP, LISTED, ACCOUNT, PRINTS and MARK.
 ks_ask_for_signs() {
+    ks_findings parent
+    [ -z "$ks_value" ] || ks_rules=${ks_rules}parents$ks_tab$id$ks_tab${ks_value# }$ks_nl
     ks_get cleanup && ks_signs=$ks_value$ks_tab
     ks_read_pidfile && ks_signs=$ks_signs$ks_listed$ks_tab
     if [ -z "$m_leftovers" ] && { [ "$state" = down ] || [ -n "$ks_thorough" ]; }; then
@@ -127,7 +129,7 @@ ks_is_idle() {
 ks_doubt() {
     ks_doubt_status=failed
     ks_get broken && ks_doubt=$ks_value
-    for ks_sign in above hidden guarded manager pidfile sessions copies leftovers; do
+    for ks_sign in above hidden guarded restarter manager pidfile sessions copies leftovers; do
         [ -z "$ks_doubt" ] || return 0
         [ "$ks_sign" != manager ] || { ks_doubt_status=unknown && ! ks_in "$id" "$ks_protected"; } || return 0
         "ks_doubt_$ks_sign"
@@ -136,7 +138,8 @@ ks_doubt() {
 
 ks_doubt_above() {
     ks_get above
-    [ -z "$ks_value" ] || ks_doubt="pid $ks_value matches, but this command runs under it; halt from another login"
+    # A drill says why such an account is refused.
+    [ -z "$ks_value" ] || [ "$whole_user$ks_thorough" = u1 ] || ks_doubt="pid $ks_value matches, but this command runs under it; halt from another login"
 }
 
 ks_doubt_guarded() {
@@ -200,11 +203,16 @@ ks_may_be_listed() {
         [ "$ks_proc/$ks_pid/exe" -ef "$ks_value" ] || return 1
     fi
     ks_read_pidfile
-    ks_written=$({ stat -L -c %Y -- "$m_pidfile" || stat -L -f %m -- "$m_pidfile"; } 2>/dev/null)
-    [ "$ks_table" = proc ] && [ -n "$ks_written" ] || return 0
     ks_start_of "$ks_listed"
+    ks_is_written_since "$m_pidfile" "$((${ks_value:-0} - 300))"
+}
+
+# ks_is_written_since FILE HUNDREDTHS-SINCE-THE-BOOT. It succeeds too if that cannot be told.
+ks_is_written_since() {
+    ks_written=$({ stat -L -c %Y -- "$1" || stat -L -f %m -- "$1"; } 2>/dev/null)
+    [ "$ks_table" = proc ] && [ -n "$ks_written" ] || return 0
     ks_now
-    [ "$((ks_written + 3))" -ge "$(($(date +%s) - (ks_clock - ${ks_value:-0}) / 100))" ]
+    [ "$ks_written" -ge "$(($(date +%s) - (ks_clock - $2) / 100))" ]
 }
 
 ks_doubt_sessions() {

@@ -3,10 +3,14 @@
 #
 #   halts/LEVEL-ID.json        the record that gates read
 #   undo/record.ID.OWNER       whose inventory that record is, and how the controller's own steps ended
+#   undo/record.*.fact.began*  when the record arrived, by a clock that nobody can set
 #   undo/KEY.ID.OWNER          a hold on the target KEY, and how to undo it
 #   undo/KEY.ID.OWNER.up       the halt found it running
 #   undo/KEY.ID.OWNER.fact.*   a line that the note had no room for, or a finding
 #   undo/KEY.procs             its processes, so that a later run knows the orphans
+#   undo/KEY.starts            how many new starts of it the watcher has stopped
+#   saved/KEY.*                what must never reach the controller: an environment, a crontab
+#   watch/                     who watches what (lib/watcher.sh)
 #   undo/halting-*, resuming-* who is at work (lib/turns.sh)
 #   released/ID.json           this id is never applied again
 #   history/                   released records, ID.log with what happened, and KEY.seen (lib/signs.sh)
@@ -59,8 +63,8 @@ ks_add_line() {
 
 ks_make_folders() {
     umask 022
-    set -- "$ks_dir/halts" "$ks_dir/undo" "$ks_dir/released" "$ks_dir/history"
-    [ -d "$1" ] && [ -d "$2" ] && [ -d "$3" ] && [ -d "$4" ] && return
+    set -- "$ks_dir/halts" "$ks_dir/undo" "$ks_dir/released" "$ks_dir/history" "$ks_dir/saved" "$ks_dir/watch"
+    [ -d "$1" ] && [ -d "$2" ] && [ -d "$3" ] && [ -d "$4" ] && [ -d "$5" ] && [ -d "$6" ] && return
     mkdir -p -- "$@" 2>/dev/null
 }
 
@@ -70,6 +74,7 @@ ks_write_record() {
     ks_record_file=$ks_dir/halts/$ks_level-$ks_halt.json
     ks_create "$ks_dir/undo/record.$ks_halt.$ks_owner" ''
     [ ! -s "$ks_record_file" ] || return 0
+    [ -e "$ks_record_file" ] || ks_stamp_record
     # A gate takes a half-written record for a halt of every asset, so an asset halt is moved into
     # place. So is a retry over the empty record that a full disk left.
     if [ "$ks_level" = 1 ] || [ -e "$ks_record_file" ]; then
@@ -78,6 +83,12 @@ ks_write_record() {
         rm -f -- "$ks_draft" 2>/dev/null
     fi
     ks_create "$ks_record_file" "$ks_record$ks_nl"
+}
+
+ks_stamp_record() {
+    ks_boot
+    ks_now
+    ks_create "$ks_dir/undo/record.$ks_halt.$ks_owner.fact.began$ks_tab$ks_boot$ks_tab$ks_clock$ks_tab." ''
 }
 
 ks_record_is_whole() {
@@ -122,8 +133,13 @@ ks_keep_finding() {
     ks_get "found_$1"
     ! ks_in "$2" "$ks_value" || return 0
     ks_put "found_$1" "$ks_value $2"
-    [ -n "${ks_halt-}" ] || return 0
-    ks_note_path
+    if [ -n "${ks_halt-}" ]; then
+        ks_note_path
+    elif [ -n "${ks_releasing-}" ]; then
+        ks_note=$ks_dir/undo/${notes%% *}
+    else
+        return 0
+    fi
     ks_create "$ks_note.fact.$1$ks_tab$2$ks_tab." ''
 }
 
@@ -153,7 +169,7 @@ ks_recall_findings() {
         ks_is_ours "$ks_file" || continue
         ks_text=${ks_file##*/} && ks_text=${ks_text#*.fact.} && ks_text=${ks_text%"$ks_tab."}
         case ${ks_text#*"$ks_tab"} in *[!A-Za-z0-9:_.@\\=+,-]*) continue ;; esac
-        case ${ks_text%%"$ks_tab"*} in member | container | hidden | seen)
+        case ${ks_text%%"$ks_tab"*} in member | container | hidden | seen | parent | restarter | paused | cron | started)
             ks_field=found_${ks_text%%"$ks_tab"*}
             ks_get "$ks_field"
             ks_in "${ks_text#*"$ks_tab"}" "$ks_value" || ks_put "$ks_field" "$ks_value ${ks_text#*"$ks_tab"}"
@@ -163,6 +179,7 @@ ks_recall_findings() {
 }
 
 ks_mark_running() {
+    [ -z "$ks_watching" ] || [ -n "$was" ] || ks_count_start
     ks_put was up
     [ -n "${ks_halt-}" ] || return 0
     ks_note_path
@@ -231,7 +248,7 @@ ks_recall_processes() {
 ks_log() {
     ks_now
     [ -n "${ks_epoch-}" ] || ks_epoch=$(($(date +%s) - ks_clock / 100))
-    ks_action=${ks_releasing:+resume}
+    ks_action=${ks_releasing:+resume}${ks_watching:+catch}
     ks_encode 1 "$((ks_epoch + ks_clock / 100))" "${ks_action:-halt}" "$name" "$1" "$2"
     set -- "$ks_line."
     for ks_id in ${ks_releasing:-$ks_halt}; do

@@ -49,6 +49,13 @@ ks_survey_records() {
     [ $# = 0 ] || ks_emit released "$@"
 }
 
+# The time since the boot, which records are stamped with, and the time of day, which timers go by.
+ks_survey_clock() {
+    ks_boot
+    ks_now
+    ks_emit clock "$ks_boot" "$ks_clock" "$(date +%s)"
+}
+
 ks_survey_notes() {
     ks_is_listable "$ks_dir/undo" || ks_emit unreadable "$ks_dir/undo"
     for ks_file in "$ks_dir/undo"/*.*.*; do
@@ -69,8 +76,34 @@ ks_survey_lane() {
     ks_each ks_report_state
 }
 
+# For serve, which asks each second. A watched daemon needs no look, and a held one no scan.
+ks_enforce_lane() {
+    ks_each ks_close_if_watched
+    [ -n "$ks_open" ] || return 0
+    ks_probe
+    ks_unheld=
+    ks_each ks_count_unheld
+    if [ -n "$ks_unheld" ]; then ks_survey_lane; else ks_each ks_report_held; fi
+}
+
+ks_close_if_watched() {
+    ks_is_watched || return 0
+    ks_read_starts
+    ks_emit watched "$id" "$ks_value"
+    ks_close
+}
+
+ks_count_unheld() {
+    ks_get loose
+    [ "$state:$ks_value$m_match" = down: ] && [ "$held$m_set" != 0 ] || ks_unheld=1
+}
+
+ks_report_held() { [ -n "$set_id" ] || ks_emit state "$id" stopped "$held" 0 ''; }
+
 ks_report_state() {
     ks_gate=0 ks_doubt=''
+    ks_is_watched
+    ! ks_is_held || ks_weigh_restarters
     if ks_is_running; then
         ks_seen=running
         if [ -n "$spare" ] && ks_gate_reads_here; then ks_gate=1; fi
@@ -91,7 +124,9 @@ ks_report_state() {
     fi
     [ "$state" = unknown ] || ks_report_parts running stopped
     ks_add_up_members
-    ks_emit state "$id" "$ks_seen" "$held" "$ks_gate" "$why" "$pids"
+    ks_read_starts && ks_starts=$ks_value
+    ks_get watched
+    ks_emit state "$id" "$ks_seen" "$held" "$ks_gate" "$why" "$pids" "$ks_value" "$ks_starts"
 }
 
 ks_add_up_members() {

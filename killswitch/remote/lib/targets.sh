@@ -8,11 +8,14 @@
 # A manager is a file of functions named MANAGER_VERB; managers/template.sh explains each. A daemon is
 # down when its manager says so and no process or container of it is left.
 
+ks_watching=
+
 ks_load() {
     ks_me=$1 id=$1 m_match='' m_user='' m_pidfile='' m_leftovers='' m_no_process='' m_set='' m_parent=''
-    set_id='' member_spec='' declared=''
+    set_id='' member_spec='' declared='' m_scheduled='' trigger='' whole_user=''
     "ks_target_$1"
     "ks_state_$1"
+    [ -z "$hurried" ] || grace=0
 }
 
 # ks_declare IDS. An eval at every load would parse all this each time.
@@ -20,7 +23,8 @@ ks_declare() {
     for id; do
         eval "ks_state_$id() { state=\${state_$id-unknown} why=\$why_$id held=\${held_$id-0} roots=\$roots_$id \
             cgroup=\$cgroup_$id pids=\$pids_$id trees=\$trees_$id known=\$known_$id fault=\$fault_$id \
-            refused=\$refused_$id remark=\$remark_$id was=\$was_$id phase=\$phase_$id due=\${due_$id-0}; }"
+            refused=\$refused_$id remark=\$remark_$id was=\$was_$id phase=\$phase_$id due=\${due_$id-0} \
+            hurried=\$hurried_$id; }"
     done
 }
 
@@ -35,7 +39,7 @@ ks_set() {
     case $1:$2 in
         state:up | state:flux | state:down | state:missing | state:unknown | held:[01]) ;;
         why:* | roots:* | cgroup:* | fault:* | refused:* | doubt:* | members:* | parts:* | mark:*) ;;
-        command:* | account:* | folder:* | detached:* | cleans:* | unnoted:* | "$manager"_*) ;;
+        command:* | account:* | folder:* | detached:* | cleans:* | frozen:* | restarter:* | unnoted:* | unstarted:* | "$manager"_*) ;;
         *) ks_break "sets $1 to '$2', which no manager may" && return ;;
     esac
     ks_put "$1" "$2"
@@ -80,7 +84,7 @@ ks_verb_on() {
 
 ks_dispatch() {
     ks_function=${manager}_$2
-    if ! ks_in "$2" 'probe note stop hold kill finish release start needs claims rehearse'; then
+    if ! ks_in "$2" 'probe note isolate stop hold kill finish release start check needs claims rehearse'; then
         ks_break "was asked to $2, which is no verb"
     elif ! ks_can "$2"; then
         return 0
@@ -108,7 +112,9 @@ ks_close() {
     ks_open=${ks_left# }
 }
 
-# ks_verdict STATUS [DETAIL] [SEEN]. SEEN is `seen` or `never`, for a pattern that matched nothing.
+# ks_verdict STATUS [DETAIL] [WORD]. The word is `seen` or `never` for a pattern that matched nothing. In a
+# resume it is `down` for a daemon that was not started, `released` for one that has nothing to start,
+# and `set` for one whose members have their own steps.
 ks_verdict() {
     ks_running=0 ks_detail=${2-}${2:+${remark:+; }}$remark
     ks_get running_member
@@ -117,7 +123,8 @@ ks_verdict() {
         [ "$ks_running" = 0 ] || eval "running_member_$set_id=1"
         ks_report_member "$1" "$ks_detail"
     else
-        ks_emit step "$id" "$1" "$held" "$ks_detail" "$ks_running" ${3:+"$3"}
+        ks_get watched
+        ks_emit step "$id" "$1" "$held" "$ks_detail" "$ks_running" "${3-}" "$ks_value"
     fi
     [ "$1" = already ] || ks_log "$1" "${2-}"
     ks_close

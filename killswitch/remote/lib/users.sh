@@ -50,18 +50,30 @@ ks_as() {
     fi
 }
 
-# ks_launch USER FOLDER COMMAND starts it in a session of its own, with none of our pipes.
+# Sets ks_value. One plain program takes the shell's place, and so leads the session that its orphans stay in.
+ks_command_to_launch() {
+    ks_value=$1
+    case $1 in
+        *[\;\&\|\(\)\`"$ks_nl"]*) ;;
+        *) case $(command -v -- "${1%% *}") in */*) ks_value="exec $1" ;; esac ;;
+    esac
+}
+
+# ks_launch USER FOLDER [COMMAND] starts it in a session of its own, with none of our pipes. With no
+# command, it starts a shell with an empty environment, which reads its script from our input.
 # `&` makes a child ignore INT and QUIT for good, so env or perl puts them back.
 ks_launch() {
-    # One plain program takes the shell's place, and so leads the session that its orphans stay in.
-    case $3 in
-        *[\;\&\|\(\)\`"$ks_nl"]*) ;;
-        *) case $(command -v -- "${3%% *}") in */*) set -- "$1" "$2" "exec $3" ;; esac ;;
-    esac
+    [ $# = 2 ] || { ks_command_to_launch "$3" && set -- "$1" "$2" "$ks_value"; }
     # shellcheck disable=SC2016
     ks_as "$1" sh -c '
         cd -- "$1" || exit
-        set -- sh -c "$2"
+        if [ -n "$2" ]; then
+            exec 3</dev/null
+            set -- sh -c "$2"
+        else
+            exec 3<&0
+            set -- env -i "$(command -v sh)"
+        fi
         if command -v setsid >/dev/null && env --default-signal=INT true 2>/dev/null; then
             set -- setsid env --default-signal=INT,QUIT "$@"
         elif command -v perl >/dev/null; then
@@ -69,6 +81,6 @@ ks_launch() {
         elif command -v setsid >/dev/null; then
             set -- setsid "$@"
         fi
-        "$@" </dev/null >/dev/null 2>&1 &
-    ' sh "$2" "$3"
+        "$@" <&3 3<&- >/dev/null 2>&1 &
+    ' sh "$2" "${3-}"
 }

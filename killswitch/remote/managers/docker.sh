@@ -2,7 +2,7 @@
 # Containers, under Docker or podman. The hold is the restart policy, cleared.
 #
 # Reads: m_engine, and m_container, m_label or m_project and m_service.
-# Sets: state, why, roots, parts and fault.
+# Sets: state, why, roots, parts, frozen and fault.
 
 docker_format='container {{.Name}} {{.ID}} {{.State.Status}} {{.State.Pid}}'
 docker_format=$docker_format' {{or .HostConfig.RestartPolicy.Name "no"}}:{{.HostConfig.RestartPolicy.MaximumRetryCount}}'
@@ -76,6 +76,7 @@ docker_read_container() {
     case $3 in
         created | configured | initialized | exited | stopped | dead) docker_parts="$docker_parts $1=down" && return ;;
         running) docker_up="$docker_up $1" ;;
+        paused) ks_set frozen 1 ;;
     esac
     docker_alive="$docker_alive $1" docker_parts="$docker_parts $1=up"
     ks_set why "$m_engine says $1 is $3"
@@ -196,6 +197,9 @@ docker_note_container() {
 docker_stop() {
     [ -n "$docker_alive" ] || { ks_ask_again && return; }
     docker_note
+    ks_get frozen
+    # A stop would unpause it first.
+    [ -z "$ks_value" ] || [ -n "$refused" ] || docker_kill
     # shellcheck disable=SC2086
     [ -n "$refused" ] || ks_ask "$m_engine" stop -t "$((grace / 100 + 2))" $docker_alive
 }

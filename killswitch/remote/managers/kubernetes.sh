@@ -335,11 +335,27 @@ kubernetes_remark_error() { ks_gist && ks_remark_once "$ks_gist"; }
 
 kubernetes_hold() {
     [ "$state" != unknown ] || return 0
+    for kubernetes_job in $kubernetes_active; do
+        case $kubernetes_job in cronjob/*) kubernetes_note_schedule ;; esac
+    done
     kubernetes_find_scalers || { ks_gist && ks_remark "cannot tell whether KEDA scales it: $ks_gist" && return; }
     for kubernetes_pair in $kubernetes_unpaused; do
         ks_fact_once scaler "${kubernetes_pair%=*}" "${kubernetes_pair#*=}"
         kubernetes_annotate "${kubernetes_pair%=*}" =0 || { ks_gist && ks_set fault "KEDA is not paused: $ks_gist"; }
     done
+}
+
+# When it is resumed, a CronJob makes up for the last run that it missed.
+kubernetes_note_schedule() {
+    kubernetes_ctl get "$kubernetes_job" -o 'go-template={{or .spec.timeZone "UTC"}} {{.spec.schedule}}' || ks_said=
+    ks_gist
+    ks_fact_once schedule "$kubernetes_job" "$(date +%s) $ks_gist"
+}
+
+kubernetes_skip_missed() {
+    [ -n "$ks_skip_missed" ] && ks_recall schedule "$kubernetes_name" || return 0
+    kubernetes_ctl patch --subresource=status --type=merge \
+        "--patch={\"status\":{\"lastScheduleTime\":\"$(date -u +%Y-%m-%dT%H:%M:%SZ)\"}}" "$kubernetes_name"
 }
 
 kubernetes_annotate() { kubernetes_ctl annotate --overwrite "scaledobjects.keda.sh/$1" "$kubernetes_pause$2"; }
@@ -386,7 +402,7 @@ kubernetes_start() {
         if ks_recall replicas "$kubernetes_name"; then
             kubernetes_ctl scale "--replicas=$ks_recalled" "$kubernetes_name"
         else
-            kubernetes_suspend false "$kubernetes_name"
+            kubernetes_skip_missed && kubernetes_suspend false "$kubernetes_name"
         fi || { ks_gist && ks_set fault "$ks_gist"; }
     done
 }

@@ -2,7 +2,7 @@
 # pm2 apps. Any `pm2` command starts a daemon if it finds none, and takes a name that it does not
 # know for a namespace or an id. So lib/pm2.js talks to the daemon's socket instead.
 #
-# Reads: m_app, m_user and m_home. Sets: state, why, roots, mark and fault.
+# Reads: m_app, m_user and m_home. Sets: state, why, roots, mark, restarter and fault.
 
 # pm2_call ACTION [ARGUMENT...]. sudo's PATH often lacks node, so the daemon's own is the fallback.
 pm2_call() {
@@ -89,7 +89,7 @@ pm2_read_pid_files() {
 pm2_note() {
     for pm2_instance in $pm2_alive; do ks_fact_once ran "$pm2_instance"; done
     ks_read_lines pm2_note_watch "$pm2_watches"
-    [ -z "$pm2_cron" ] || ks_remark_once 'its cron_restart will start it again'
+    [ -z "$pm2_cron" ] || ks_set restarter 'its cron_restart'
     [ -z "$pm2_saved" ] || ks_remark_once 'pm2 resurrect will start it again, as at a reboot'
 }
 

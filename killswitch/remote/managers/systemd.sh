@@ -5,7 +5,7 @@
 # /etc/systemd/system, and `mask --runtime` claims that it did.
 #
 # Reads: m_unit, m_user and m_cleanup. Sets: state, why, held, roots, cgroup, members, mark, command,
-# account, folder, detached, cleans, doubt, refused and fault.
+# account, folder, detached, cleans, frozen, doubt, refused and fault.
 
 systemd_drop_in=zzz-killswitch.conf
 systemd_set_drop_in=zzz-killswitch-set.conf
@@ -14,7 +14,7 @@ ConditionPathExists=!/'
 systemd_properties=Id,LoadState,ActiveState,SubState,Job,Type,Result,MainPID,ControlGroup,Slice,DropInPaths
 systemd_properties=$systemd_properties,NeedDaemonReload,TriggeredBy,BoundBy,Names,StopWhenUnneeded,WantedBy,RequiredBy
 systemd_properties=$systemd_properties,ConsistsOf,Wants,Requires,OnFailure,OnSuccess,FragmentPath,InvocationID,User
-systemd_properties=$systemd_properties,WorkingDirectory,ControlPID,ExecStart,ExecStop,ExecStopPost
+systemd_properties=$systemd_properties,WorkingDirectory,FreezerState,ControlPID,ExecStart,ExecStop,ExecStopPost
 
 systemd_ctl() {
     if [ -z "$m_user" ]; then
@@ -119,6 +119,8 @@ systemd_read_block() {
     systemd_field MainPID
     [ "${systemd_value:-0}" = 0 ] || ks_set roots "$systemd_value"
     systemd_read_hold "$systemd_drop_in"
+    systemd_field FreezerState
+    [ "$systemd_value" != frozen ] || ks_set frozen 1
     systemd_read_signs
     systemd_read_cleanup
     systemd_list_field ConsistsOf
@@ -427,9 +429,30 @@ systemd_note() {
     fi
     ks_get systemd_triggers
     systemd_filter_active "$ks_value"
-    for systemd_unit in $systemd_active; do ks_fact trigger "$systemd_unit"; done
+    for systemd_trigger in $systemd_active; do
+        ks_fact trigger "$systemd_trigger"
+        case $systemd_trigger in *.timer) systemd_note_timer ;; esac
+    done
     for systemd_unit in $systemd_doomed; do ks_fact dependent "$systemd_unit"; done
     [ -z "$systemd_doomed" ] || ks_remark_once "bound to it, so also stopped:$systemd_doomed"
+}
+
+# A persistent timer makes up for a run that it missed. It has no next time while its service runs.
+systemd_note_timer() {
+    ks_is_acting && systemd_call "$systemd_trigger" show -p Persistent,NextElapseUSecRealtime || return 0
+    systemd_block=$ks_nl$systemd_said
+    systemd_field Persistent
+    [ "$systemd_value" = yes ] || return 0
+    systemd_field NextElapseUSecRealtime && systemd_value=${systemd_value#* }
+    case $systemd_value in [0-9]*) systemd_value=$(date -d "${systemd_value% *}" +%s 2>/dev/null) ;; *) systemd_value= ;; esac
+    ks_fact due "$systemd_trigger" "$systemd_value"
+}
+
+# A timer reads the time of its last run from this file when it starts.
+systemd_skip_missed() {
+    systemd_stamps=/var/lib/systemd/timers
+    [ -z "$m_user" ] || systemd_stamps=$ks_home/.local/share/systemd/timers
+    ks_call touch -- "$systemd_stamps/stamp-${1##*/}" || ks_set fault "cannot skip the missed run of $1: $ks_said"
 }
 
 systemd_is_set() { case $m_unit in *[*?[]* | *.target | *.slice) ;; *) false ;; esac }
@@ -441,6 +464,7 @@ systemd_stop() {
         ks_load "$systemd_id"
         ks_get systemd_prepared
         case $ks_value in failed) continue ;; '') ! systemd_needs_care || { systemd_careful="$systemd_careful $id" && continue; } ;; esac
+        ks_kill_if_hurried
         ks_get systemd_triggers
         systemd_is_set || systemd_stopping="$systemd_stopping $ks_value $m_unit"
     done
@@ -619,6 +643,9 @@ systemd_release() {
         [ -z "$fault$forget" ] || continue
         # The KILL after the grace leaves a unit failed, and may have used up its start limit.
         [ -z "$wanted" ] || systemd_call "$m_unit" reset-failed
+        systemd_folders
+        [ -z "$ks_skip_missed" ] || ks_each_fact due systemd_skip_missed
+        [ -z "$fault" ] || continue
         ks_each_fact trigger systemd_restore
         ks_each_fact dependent systemd_restore
     done

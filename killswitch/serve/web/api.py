@@ -167,12 +167,14 @@ class ActForm(ScopeForm):
 
 class HaltForm(PlanForm, ActForm):
     confirmation: _Text | None = None
+    now: bool = False
 
 
 class ResumeForm(ActForm):
     to: int | str | None = None
     restore_tokens: bool = False
     ids: tuple[str, ...] | None = None
+    skip_missed: bool = False
 
 
 class AnswerForm(Form):

@@ -242,7 +242,7 @@ def _label(daemon: DaemonStatus) -> str:
     if not daemon.ok:
         return "STILL RUNNING" if daemon.state is State.RUNNING else "UNKNOWN"
     if daemon.state is State.STOPPED and daemon.halted:
-        return "halted" if daemon.held else "halted, can restart"
+        return "halted" if daemon.held else "halted, watched" if daemon.watched else "halted, can restart"
     return "running, gated" if daemon.spared and daemon.state is State.RUNNING else daemon.state.value
 
 

@@ -87,3 +87,17 @@ class Systemd(Rig):
 
     def provoke(self):
         self.server.systemctl("start", "multi-user.target", "graceful", "stubborn", "leaky")
+
+
+class Account(Rig):
+    """Each daemon has a user to itself."""
+
+    key = "account"
+
+    def add(self, name, kind="plain", *, start=True):
+        self.server.uids[name] = uid = 1_000_000 + self.server.number * 20 + len(self.server.uids)
+        self.server.run(f"echo {name}:x:{uid}:{uid}::/:/bin/sh >>/etc/passwd")
+        return self.server.daemon(name, kind, user=name, start=start)
+
+    def value(self, name):
+        return {"user": name, "start": Daemon(self.server, name).start_command}

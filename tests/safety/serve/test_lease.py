@@ -17,7 +17,7 @@ def watchers(server):
     """Its forks share its command line for a moment."""
     posts = server.path(f"{STATE}/lease").glob("*.watcher.*")
     named = {int(post.suffix[1:].partition("-")[0]) for post in posts}
-    return [pid for pid in server.pids("sh -s killswitch-lease") if _inner(server, pid) in named]
+    return [pid for pid in server.pids("sh -s killswitch-watcher") if _inner(server, pid) in named]
 
 
 def _inner(server, pid):
@@ -28,7 +28,7 @@ def _inner(server, pid):
 
 
 async def disarmed(server):
-    await until(lambda: not server.pids("killswitch-lease"), "the watcher to end")
+    await until(lambda: not server.pids("killswitch-watcher"), "the watcher to end")
 
 
 def records(server):

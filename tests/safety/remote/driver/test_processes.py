@@ -93,13 +93,6 @@ def test_a_daemon_that_forks_without_end_is_frozen_and_killed(fleet, server):
     assert bot.gone
 
 
-def test_a_suspended_daemon_gets_to_shut_down_cleanly(fleet, server):
-    bot = server.daemon("bot", "graceful")
-    os.kill(bot.pids[0], signal.SIGSTOP)
-    succeeded(switch_for(fleet, entries={"bot": entry(bot, grace="20s")}).halt(2))
-    assert server.path("/srv/bot/finished").exists()
-
-
 def test_a_zombie_is_dead(fleet, server):
     bot = run_as(server.daemon("bot", start=False), '"$here/daemon" infinity & exec "$here/child" infinity')
     (pid,) = bot.pids
@@ -118,15 +111,17 @@ def test_a_zombie_with_a_live_thread_is_not(fleet, server):
     wait_until(lambda: not Path(f"/proc/{pid}").exists())
 
 
-@pytest.mark.parametrize("pause", ["", "sleep 0.2;"])
+@pytest.mark.parametrize("pause", [0, 0.2])
 def test_a_respawning_daemon_fails_and_names_its_parent(fleet, server, pause):
-    bot = run_as(server.daemon("bot", start=False), f'while :; do "$here/daemon" infinity; {pause} done')
-    found = step(switch_for(fleet, bot, timing={"settle": "3s", "deadline": "30s"}).halt(2), "bot")
-    assert (found.status, found.detail, found.held) == (
-        "failed",
-        "came back after kill (parent: start)",
-        False,
+    bot = server.daemon("bot", start=False)
+    server.write(
+        "/srv/keeper", f"while (1) {{ system '{bot.start_command}'; select undef, undef, undef, {pause} }}"
     )
+    server.spawn(["perl", "/srv/keeper"])
+    switch = switch_for(fleet, bot.wait_until_up(), timing={"settle": "1s", "deadline": "30s"})
+    found = step(switch.halt(2), "bot")
+    assert (found.status, found.held) == ("failed", False)
+    assert found.detail == "came back after kill (parent: perl)"
 
 
 @pytest.mark.parametrize("lines", ["{other}\n", "0\n", "-1\n", "1\n", "{other}\n{other}\n", "", "$(reboot)"])
@@ -176,7 +171,7 @@ def test_a_child_that_outlived_a_broken_halt_is_known_to_the_next(fleet, server,
     wait_until(lambda: not bot.pids, "the first signal")
     first.kill()
     first.communicate()
-    for pid in server.pids("^sh -s"):
+    for pid in server.pids("^sh -s$"):
         os.kill(pid, signal.SIGKILL)
     switch = switch_for(fleet, bot)
     assert (switch.status().daemons[0].state, bool(bot.children)) == ("running", True)

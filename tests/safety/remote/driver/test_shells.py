@@ -127,6 +127,6 @@ def test_the_script_finishes_after_the_connection_is_gone(fleet, controller, she
     server.cut_connections()
     wait_until(lambda: bot.gone and second.gone, "the daemons to go")
     wait_until(lambda: secret.exists() and not secret.read_text(), "the lock")
-    wait_until(lambda: not server.pids("^sh -s"), "the script to end")
+    wait_until(lambda: not server.pids("^sh -s$"), "the script to end")
     (note,) = [name for name in notes(server) if "env_file" in server.read(f"{STATE}/undo/{name}")]
     assert len(server.read(f"{STATE}/undo/{note}").splitlines()) == 2

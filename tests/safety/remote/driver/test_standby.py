@@ -49,7 +49,7 @@ async def test_they_see_what_started_after_them_and_are_replaced_and_leave_with_
             bot.start()
             assert step(succeeded(await switch.halt_async(2)), "bot").status == "done"
             assert (bot.gone, waiting & set(scanners(server))) == (True, set())
-    await until(lambda: not scanners(server) and not server.pids("^sh -s"))
+    await until(lambda: not scanners(server) and not server.pids("^sh -s$"))
     assert os.listdir(server.path("/tmp")) == temporary
 
 

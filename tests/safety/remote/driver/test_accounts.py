@@ -1,0 +1,213 @@
+"""`account`: nothing that runs as the user slips past, and the resume puts it all back."""
+
+import asyncio
+import time
+
+import pytest
+
+from killswitch import InventoryError
+from tests.fleet import require, wait_until
+from tests.fleet.cron import crontab, make_spool, set_crontab
+from tests.fleet.orders import OrderCounter
+from tests.managers.contract import rehearse
+from tests.safety.rig import STATE, entry, notes, step, succeeded, switch_for
+from tests.shapes import Bot
+
+CRONTAB = "MAILTO=''\n# every minute\n* * * * * /srv/job 100\\% 'é'\n"
+
+
+@pytest.fixture
+def server(fleet):
+    return fleet.server("a")
+
+
+@pytest.fixture
+def venue():
+    with OrderCounter() as counter:
+        yield counter
+
+
+def account(fleet, user="solo", entries=(), keys=(), **sections):
+    desk = {"servers": "a", "role": "trading", "account": {"user": user, **dict(keys)}}
+    return switch_for(fleet, entries={"desk": desk, **dict(entries)}, **sections)
+
+
+def trades(venue, name):
+    now = time.monotonic()
+    time.sleep(0.3)
+    return bool(venue.since(name, now))
+
+
+def our_table(server):
+    return ["inet", f"killswitch_{server.uids['solo']}"]
+
+
+@pytest.mark.parametrize(("network", "said"), [("cut", "cut"), ("keep", "kept")])
+async def test_a_bot_that_ignores_term_reaches_no_venue_during_its_grace(fleet, server, venue, network, said):
+    command, _ = venue.bot(server, "bot", "solo")
+    server.spawn([command], user="solo")
+    server.spawn([venue.bot(server, "other")[0]], user="trader")
+    wait_until(lambda: venue.orders["bot"] and venue.orders["other"])
+    switch = account(
+        fleet, keys={"network": network, "start": command}, timing={"grace": "2s", "deadline": "30s"}
+    )
+    halting = asyncio.create_task(switch.halt_async(2))
+    await asyncio.to_thread(wait_until, lambda: list(server.path(STATE).glob("undo/*.up")))
+    await asyncio.sleep(0.1)
+    cut_at = time.monotonic()
+    found = step(succeeded(await halting), "desk")
+    assert (found.held, found.watched, found.detail) == (network == "cut", True, f"its network is {said}")
+    assert (server.pids("/srv/bot"), trades(venue, "other")) == ([], True)
+    assert bool(venue.since("bot", cut_at)) == (network == "keep")
+
+    assert step(succeeded(await switch.resume_async()), "desk").status == "done"
+    assert (len(server.pids("/srv/bot")), trades(venue, "bot"), notes(server)) == (1, True, [])
+    assert server.run(["nft", "list", "table", *our_table(server)], check=False).returncode
+
+
+def test_status_notices_flushed_rules_and_other_rules_are_never_touched(fleet, server, venue):
+    theirs = f"inet theirs_{server.number}"
+    server.run(f"nft 'add table {theirs}; add chain {theirs} out {{ type filter hook output priority 0; }}'")
+    before = server.run(f"nft list table {theirs}").stdout
+    switch = account(fleet, watch=False)
+    succeeded(switch.halt(2))
+    server.spawn([venue.bot(server, "bot")[0]], user="solo")
+    assert not trades(venue, "bot")
+    succeeded(switch.halt(2, now=True))
+    succeeded(switch.status())
+    server.run(["nft", "flush", "table", *our_table(server)])
+    (daemon,) = switch.status().daemons
+    assert (daemon.ok, daemon.held, "firewall rules that cut its network are gone" in daemon.detail) == (
+        False,
+        False,
+        True,
+    )
+    succeeded(switch.halt(2))
+    succeeded(switch.status())
+    succeeded(switch.resume())
+    assert (server.run(f"nft list table {theirs}").stdout, venue.orders["bot"]) == (before, [])
+
+
+def test_with_no_nftables_the_step_says_so_and_the_watcher_stops_new_processes(fleet):
+    server = fleet.server("a")
+    server.install("nft", "#!/bin/sh\necho 'Error: Operation not supported'; exit 1\n")
+    bot, switch = Bot(server, "bot", user="solo").spawn(), account(fleet)
+    assert "network would not be cut" in step(rehearse(switch), "desk").data["warnings"][0]
+    found = step(succeeded(switch.halt(2)), "desk")
+    assert (found.held, found.detail) == (False, "its network was not cut: Error: Operation not supported")
+    server.spawn([bot.command], user="solo")
+    wait_until(lambda: bot.starts == 2 and not bot.books, "the watcher to stop it")
+    assert step(succeeded(switch.resume()), "desk").detail == "not brought back: bot"
+
+
+@pytest.mark.parametrize("newer", ["", "halted", "not halted"])
+def test_the_crontab_comes_back_unless_there_is_a_newer_one(fleet, server, newer):
+    require("crontab")
+    set_crontab(server, "solo", CRONTAB)
+    set_crontab(server, "trader", CRONTAB)
+    switch = account(fleet)
+    assert "its crontab is held" in step(succeeded(switch.halt(2)), "desk").detail
+    assert (crontab(server, "solo"), crontab(server, "trader")) == ("", CRONTAB)
+    if newer:
+        set_crontab(server, "solo", "@daily true\n")
+        assert not switch.status().success
+    if newer == "halted":
+        succeeded(switch.halt(2))
+    detail = step(succeeded(switch.resume()), "desk").detail
+    assert crontab(server, "solo") == ("@daily true\n" if newer else CRONTAB)
+    kept = list(server.path(f"{STATE}/history").glob("*.crontab"))
+    assert [(path.read_text(), path.name in detail) for path in kept] == [(CRONTAB, True)] * bool(newer)
+
+
+def test_a_crontab_that_cannot_be_saved_is_not_removed(fleet, server):
+    require("crontab")
+    set_crontab(server, "solo", CRONTAB)
+    with server.fill_disk():
+        assert not step(account(fleet).halt(2), "desk").ok
+    assert crontab(server, "solo") == CRONTAB
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_an_at_job_waits_for_the_resume(fleet, server, skip):
+    require("atd")
+    make_spool(server)
+    server.run("echo 'touch /tmp/ran' | at now", user="solo")
+    switch = account(fleet)
+    succeeded(switch.halt(2))
+    server.spawn(["atd", "-f"])
+    time.sleep(0.5)
+    assert not server.path("/tmp/ran").exists()
+    result = succeeded(switch.resume(skip_missed=skip))
+    assert "an at job fell due during the halt" in result.warnings[0]
+    if skip:
+        assert ("not brought back: an at job" in step(result, "desk").detail, server.run("atq").stdout) == (
+            True,
+            "",
+        )
+    else:
+        wait_until(server.path("/tmp/ran").exists, "atd to run it")
+
+
+def test_its_systemd_manager_is_held_and_comes_back_with_just_the_units_that_ran(fleet):
+    require("systemd", "tmux")
+    server = fleet.server("a", systemd=True, login="ops")
+    enabled, by_hand = (
+        server.service("enabled", user="solo"),
+        server.service("by-hand", user="solo", enable=False),
+    )
+    idle = Bot(server, "idle", user="solo")
+    server.unit("idle.service", f"[Service]\nExecStart={idle.command}\n", user="solo", start=False)
+    job, pane = Bot(server, "job", user="solo"), Bot(server, "pane", "hopper", user="solo")
+    bus = {"XDG_RUNTIME_DIR": f"/run/user/{server.uids['solo']}"}
+    server.run(["systemd-run", "--user", "--unit=job", job.command], user="solo", env=bus)
+    server.run(f"tmux new -d sleep 999; tmux new -d {pane.command}", user="solo")
+    job.wait_for(), pane.wait_for()
+    switch = account(fleet)
+
+    assert step(succeeded(switch.halt(2)), "desk").held
+    server.systemctl("start", f"user@{server.uids['solo']}")
+    assert server.run("pgrep -u solo", check=False).stdout == ""
+
+    detail = step(succeeded(switch.resume()), "desk").detail
+    enabled.wait_until_up(), by_hand.wait_until_up()
+    assert (idle.starts, job.books, "job.service" in detail, "tmux: server" in detail) == (0, [], True, True)
+    server.systemctl("start", "idle", user="solo")
+    idle.wait_for()
+
+
+def test_leave_down_lifts_the_cut_and_starts_nothing(fleet, server):
+    require("crontab")
+    set_crontab(server, "solo", CRONTAB)
+    bot = Bot(server, "bot", user="solo").spawn()
+    switch = account(fleet, keys={"start": bot.command})
+    succeeded(switch.halt(2))
+    assert "its old crontab (kept as" in step(succeeded(switch.resume(leave_down="desk")), "desk").detail
+    assert (crontab(server, "solo"), bot.books) == ("", [])
+    assert server.run(["nft", "list", "table", *our_table(server)], check=False).returncode
+
+
+@pytest.mark.parametrize(
+    ("login", "user", "said"),
+    [
+        ("ops", "ops", "logs in as this user"),
+        ("solo", "solo", "only root may"),
+        ("root", "solo", "protected guard would stop with it"),
+        ("root", "toor", "it is root"),
+    ],
+)
+def test_it_refuses_before_it_touches_anything(fleet, login, user, said):
+    server = fleet.server("a", login=login)
+    server.run("echo toor:x:0:0::/:/bin/sh >>/etc/passwd")
+    runs_as = user.replace("toor", "root")
+    bot, guard = server.daemon("bot", user=runs_as), server.daemon("guard", user="solo")
+    entries = {"guard": entry(guard, "protected")} if "guard" in said else {}
+    switch = account(fleet, user, entries, servers={"a": {"dir": "/tmp/state"}})
+    for result in (rehearse(switch), switch.halt(2)):
+        assert (step(result, "desk").status, said in step(result, "desk").detail) == ("failed", True), result
+    assert (bot.running, guard.running) == (True, True)
+    assert f"killswitch_{server.uids[runs_as]}\n" not in server.run("nft list tables").stdout
+
+
+def test_root_is_refused_in_the_inventory(fleet, server):
+    with pytest.raises(InventoryError, match="would stop the server"):
+        account(fleet, "root")

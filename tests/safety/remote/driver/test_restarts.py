@@ -1,0 +1,350 @@
+"""A halted daemon stays stopped with no controller, and a resume leaves one copy."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from killswitch.report.result import verdict
+from tests.fleet import require, wait_until
+from tests.fleet.cron import set_crontab, start_cron
+from tests.managers.contract import rehearse
+from tests.managers.rigs.supervisor import Supervisor
+from tests.safety.rig import STATE, notes, step, succeeded, switch_for
+from tests.shapes import Bot
+
+WATCHER = "sh -s killswitch-watcher$"
+
+
+@pytest.fixture
+def server(fleet):
+    return fleet.server("a")
+
+
+def switch_of(fleet, *bots, keys=(), **sections):
+    entries = {
+        bot.name: {
+            "servers": bot.server.name,
+            "role": "trading",
+            "process": {"match": bot.match, "start": bot.command},
+            **dict(keys),
+        }
+        for bot in bots
+    }
+    return switch_for(fleet, entries=entries | sections.pop("entries", {}), **sections)
+
+
+def script(bot, text, shell="dash"):
+    path = f"{bot.folder}/loop"
+    bot.server.write(path, f"#!/bin/{shell}\n{text.replace('BOT', bot.command)}\n", mode=0o755)
+    return path
+
+
+def type_into_tmux(server, text):
+    require("tmux")
+    server.spawn("tmux new -d bash --norc")
+    wait_until(lambda: server.pids("^bash --norc"))
+    server.run(["tmux", "send-keys", text, "Enter"])
+
+
+def stays_down(bot, seconds=1.0):
+    starts = bot.starts
+    time.sleep(seconds)
+    return (bot.books, bot.starts) == ([], starts)
+
+
+def comes_back_once(switch, bot, seconds=0.8):
+    result = succeeded(switch.resume())
+    time.sleep(seconds)
+    assert (len(bot.books), notes(bot.server)) == (1, [])
+    return step(result, bot.name)
+
+
+LOOPS = {
+    "at once": ("while :; do BOT; done", "{loop}"),
+    "until": ("until BOT; do sleep 0.4; done", "{loop}"),
+    "on a condition": ("while [ ! -e /srv/stop ]; do BOT | cat; sleep 0.4; done", "{loop}"),
+    "no sleep, no sign": ("while [ ! -e /srv/stop ]; do BOT; done", "{loop}"),
+    "relative": ("cd /; while true; do timeout 1h BOT; sleep 0.4; done", "cd /srv/bot && exec bash loop"),
+    "on the command line": ("", "exec bash -c 'while true; do /srv/bot/bo?; sleep 0.4; done'"),
+    "tmux": ("while true; do BOT; sleep 0.4; done", "tmux new -d {loop}"),
+    "screen": ("while true; do BOT; sleep 0.4; done", "SCREENDIR=/srv/screens screen -dmS desk {loop}"),
+}
+
+
+@pytest.mark.parametrize("kind", LOOPS)
+def test_a_restart_loop_is_paused_and_goes_on_at_the_resume(fleet, server, kind):
+    require("tmux", "screen")
+    bot, (text, start) = Bot(server, "bot"), LOOPS[kind]
+    server.spawn(start.format(loop=script(bot, text)))
+    switch = switch_of(fleet, bot.wait_for(), watch=False)
+
+    found = step(succeeded(switch.halt(2)), "bot")
+    assert (found.held, found.watched, "its restart loop, pid" in found.detail) == (True, False, True), found
+    assert stays_down(bot)
+    assert [daemon.held for daemon in succeeded(switch.status()).daemons] == [True]
+    assert step(switch.resume(dry_run=True), "bot").detail == "its restart loop starts it"
+
+    comes_back_once(switch, bot)
+    (pid,) = server.pids(bot.match)
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: set(server.pids(bot.match)) - {pid}, "the loop to be at work again")
+
+
+@pytest.mark.parametrize("tools", [{"sh": "bash", "awk": "gawk"}, {"busybox": True, "without": ["mawk"]}])
+def test_a_login_that_is_not_root_stops_the_loop_with_a_signal(fleet, tools):
+    server = fleet.server("a", login="trader", **tools)
+    bot = Bot(server, "bot", user="trader")
+    server.spawn([script(bot, "while :; do BOT; sleep 0.3; done")], user="trader")
+    switch = switch_of(fleet, bot.wait_for(), servers={"a": {"dir": "/srv/home/trader/state"}})
+    found = step(succeeded(switch.halt(2)), "bot")
+    assert (found.held, found.watched, stays_down(bot)) == (True, True, True)
+    server.spawn([bot.command], user="trader")
+    wait_until(lambda: bot.starts == 2 and not bot.books, "the watcher to stop it")
+    succeeded(switch.resume())
+    assert len(bot.books) == 1
+
+
+def test_a_pause_that_tmux_undoes_is_no_hold(fleet):
+    require("tmux")
+    server = fleet.server("a", login="trader")
+    bot = Bot(server, "bot", user="trader")
+    server.spawn(["tmux", "new", "-d", "dash", script(bot, "while :; do BOT; sleep 3; done")], user="trader")
+    switch = switch_of(fleet, bot.wait_for(), servers={"a": {"dir": "/srv/home/trader/state"}}, watch=False)
+    found = step(switch.halt(2), "bot")
+    assert (found.status, found.held) == ("failed", False)
+    assert "(dash), will start it again, and nothing holds or watches it" in found.detail
+
+
+def test_a_wrapper_that_is_no_loop_finishes_its_own_work(fleet, server):
+    bot = Bot(server, "bot")
+    server.spawn([script(bot, "# while true\nuntil true; do :; done\nBOT\ntouch /srv/cancelled")])
+    switch = switch_of(fleet, bot.wait_for())
+    assert not step(succeeded(switch.halt(2)), "bot").held
+    assert server.path("/srv/cancelled").exists()
+    comes_back_once(switch, bot, 0)
+
+
+@pytest.mark.parametrize("watch", [True, False])
+def test_a_loop_that_runs_something_else_is_named_and_never_paused(fleet, server, watch):
+    bot, other = Bot(server, "bot"), Bot(server, "other")
+    server.spawn([script(bot, f"{other.command} & while :; do BOT; sleep 1.5; done")])
+    switch = switch_of(fleet, bot.wait_for(), keys={"watch": watch})
+    assert (step(rehearse(switch), "bot").status == "done") == watch
+    found = step(switch.halt(2), "bot")
+    assert (found.ok, found.held, found.watched) == (watch, False, watch)
+    assert "a loop that runs other things too, pid" in found.detail
+    assert switch.status().success == watch
+    wait_until(lambda: bot.starts > 1 and bool(bot.books) != watch, "the next start")
+    other.wait_for_an_order()
+    comes_back_once(switch, bot, 1.6)
+
+
+def test_a_loop_at_a_prompt_is_watched_and_its_shell_is_left_alone(fleet, server):
+    bot = Bot(server, "bot", "stubborn")
+    type_into_tmux(server, f"while true; do {bot.command}; sleep 1.5; done")
+    switch = switch_of(fleet, bot.wait_for())
+    result = succeeded(switch.halt(2))
+    assert "a loop in the interactive shell" in step(result, "bot").detail
+    assert verdict(result).text == "HALT COMPLETE: trading; 1 watched"
+
+    wait_until(lambda: bot.starts == 3 and not bot.books, "two starts to be stopped")
+    assert [(one.watched, one.restarts >= 2) for one in switch.status().daemons] == [(True, True)]
+    wait_until(lambda: [one["event"] for one in switch.history()[0]].count("restart") >= 2)
+    comes_back_once(switch, bot, 1.6)
+    wait_until(lambda: not server.pids(WATCHER) and not list(server.path(f"{STATE}/watch").iterdir()))
+
+
+def test_one_that_is_back_at_once_again_and_again_is_not_called_stopped(fleet, server):
+    bot = Bot(server, "bot")
+    type_into_tmux(server, f"while true; do {bot.command}; done")
+    found = step(switch_of(fleet, bot.wait_for()).halt(2), "bot")
+    assert (found.status, found.watched, found.detail[:35]) == (
+        "failed",
+        True,
+        "came back after kill (parent: bash)",
+    )
+
+
+def test_one_that_was_started_once_at_a_prompt_is_started_by_the_resume(fleet, server):
+    bot = Bot(server, "bot")
+    type_into_tmux(server, bot.command)
+    switch = switch_of(fleet, bot.wait_for(), watch=False)
+    assert verdict(succeeded(switch.halt(2))).text == "HALT COMPLETE: trading; 1 can restart"
+    assert comes_back_once(switch, bot, 0).status == "done"
+
+
+def test_a_loop_that_slept_through_the_halt_is_paused_when_it_wakes(fleet, server):
+    bot = Bot(server, "bot")
+    server.spawn([script(bot, "until [ -e /srv/go ]; do sleep 0.1; done; while :; do BOT; sleep 0.3; done")])
+    switch = switch_of(fleet, bot)
+    assert step(succeeded(switch.halt(2)), "bot").watched
+    server.write("/srv/go", "")
+    wait_until(lambda: bot.starts and switch.status().daemons[0].held, "the loop to be paused")
+    assert stays_down(bot)
+    comes_back_once(switch, bot)
+
+
+def test_loops_that_begin_during_the_halt_do_not_all_go_on(fleet, server):
+    bot = Bot(server, "bot")
+    server.spawn([loop := script(bot, "while :; do BOT; sleep 0.3; done")])
+    switch = switch_of(fleet, bot.wait_for())
+    succeeded(switch.halt(2))
+    server.spawn([loop])
+    wait_until(lambda: bot.starts > 1 and not bot.books and len(server.pids(f"dash {loop}")) == 1)
+    comes_back_once(switch, bot)
+
+
+@pytest.mark.parametrize("gone", [False, True])
+def test_a_loop_that_is_gone_or_given_up(fleet, server, gone):
+    bot = Bot(server, "bot")
+    server.spawn([loop := script(bot, "while :; do BOT; sleep 0.3; done")])
+    switch = switch_of(fleet, bot.wait_for())
+    succeeded(switch.halt(2))
+    if gone:
+        server.reboot()
+    succeeded(switch.resume(leave_down=() if gone else "bot"))
+    assert (server.pids(f"dash {loop}"), len(bot.books)) == ([], gone)
+
+
+def test_a_loop_of_two_daemons_goes_on_only_when_both_are_released(fleet, server):
+    btc, eth = Bot(server, "btc"), Bot(server, "eth")
+    server.spawn([script(btc, f"while :; do BOT & {eth.command}; wait; sleep 0.2; done")])
+    listed = {"servers": "a", "role": "trading"}
+    entries = {
+        bot.name: {**listed, "process": bot.wait_for().match, "assets": [bot.name]} for bot in (btc, eth)
+    }
+    switch = switch_for(fleet, entries=entries, watch=False)
+    succeeded(switch.halt(1, assets=["btc", "eth"]))
+    assert "starts another halted daemon too" in step(switch.resume(assets="btc"), "btc").detail
+    assert stays_down(eth, 0.5)
+    succeeded(switch.resume())
+    assert (len(btc.books), len(eth.books)) == (1, 1)
+
+
+def test_a_parent_that_starts_it_late_is_seen_to_double_it(fleet, server):
+    bot = Bot(server, "bot")
+    wait = "select undef, undef, undef, 0.05"
+    server.write(
+        "/srv/keeper",
+        f"system '{bot.command}'; {wait} until 1 < (() = glob '/srv/bot/orders/*'); system '{bot.command}'",
+    )
+    server.spawn(["perl", "/srv/keeper"])
+    switch = switch_of(fleet, bot.wait_for(), timing={"stay_up": "1s", "deadline": "30s"})
+    succeeded(switch.halt(2))
+    assert "two copies run" in step(switch.resume(), "bot").detail
+
+
+def test_a_script_that_becomes_the_daemon_long_after_its_start_is_stopped(fleet, server):
+    bot = Bot(server, "bot")
+    server.run("mkfifo /srv/go")
+    server.spawn([script(bot, "read -r _ </srv/go; exec BOT")])
+    succeeded(switch_of(fleet, bot).halt(2))
+    server.run("echo >/srv/go")
+    wait_until(lambda: bot.starts and not bot.books, "the watcher to stop it")
+
+
+def test_real_cron_is_watched_and_its_job_is_never_started_outside_it(fleet, server):
+    require("cron", "faketime")
+    bot = Bot(server, "bot", user="trader")
+    set_crontab(server, "trader", f"* * * * * flock -n /tmp/lock {bot.command}\n")
+    start_cron(server, speed=25)
+    switch = switch_of(fleet, bot.wait_for())
+    assert "cron starts it, so a halt can only watch it" in step(rehearse(switch), "bot").data["warnings"][0]
+    assert "cron may start it again" in step(succeeded(switch.halt(2)), "bot").detail
+    wait_until(lambda: bot.starts > 1 and not bot.books, "cron's next start to be stopped")
+
+    cron = server.pids("^cron -f")[0]
+    os.kill(cron, signal.SIGSTOP)
+    wait_until(lambda: not server.pids("flock"))
+    assert step(switch.resume(dry_run=True), "bot").detail == "left to cron"
+    assert (step(succeeded(switch.resume()), "bot").data, bot.books) == ({"left_down": True}, [])
+    os.kill(cron, signal.SIGCONT)
+    bot.wait_for()
+    assert "cron will start it again" in step(switch_of(fleet, bot, watch=False).halt(2), "bot").detail
+
+
+def test_what_cron_starts_only_at_a_boot_is_started_by_the_resume(fleet, server):
+    require("cron")
+    bot = Bot(server, "bot", user="trader")
+    set_crontab(server, "trader", f"@reboot {bot.command}\n")
+    start_cron(server)
+    switch = switch_of(fleet, bot.wait_for(), watch=False)
+    succeeded(switch.halt(2))
+    comes_back_once(switch, bot, 0)
+
+
+@pytest.mark.parametrize("scheduled", [True, False])
+def test_a_scheduled_job_passes_a_drill_between_runs_and_is_left_to_its_schedule(fleet, server, scheduled):
+    bot = Bot(server, "bot")
+    switch = switch_of(fleet, bot, keys={"scheduled": scheduled})
+    assert step(rehearse(switch), "bot").ok == scheduled
+    bot.spawn()
+    succeeded(switch.halt(2))
+    assert step(switch.resume(dry_run=True), "bot").detail == "left to its schedule" * scheduled
+    succeeded(switch.resume())
+    assert bool(bot.books) != scheduled
+
+
+@pytest.mark.parametrize("watch", [True, False])
+def test_what_supervisord_or_a_command_starts_during_a_halt_is_stopped(fleet, watch):
+    rig = Supervisor(fleet)
+    bot, marker = rig.add_all({"bot": "plain"}, ())["bot"], rig.server.path("/srv/on")
+    own = {"stop": "rm /srv/on", "status": "[ -e /srv/on ] || exit 3"}
+    switch = rig.switch(
+        "bot", entries={"own": {"servers": "a", "role": "trading", "command": own}}, watch=watch
+    )
+    succeeded(switch.halt(2))
+    marker.touch()
+    rig.control("start", "bot")
+    if watch:
+        wait_until(lambda: [one.restarts for one in switch.status().daemons] == [1, 1])
+        wait_until(lambda: bot.gone and not marker.exists())
+    else:
+        time.sleep(1.5)
+        assert (bot.running, marker.exists(), rig.server.pids(WATCHER)) == (True, True, [])
+
+
+def test_a_server_has_one_watcher_which_knows_the_latest_inventory_and_outlasts_its_own_halt(fleet, server):
+    bot, guard = Bot(server, "bot").spawn(), Bot(server, "guard")
+    greedy = {"process": {"match": "^/usr/bin/perl /srv/", "start": bot.command}}
+    first = succeeded(switch_of(fleet, bot, keys=greedy).halt(2, actor="ana"))
+    entries = {"guard": {"servers": "a", "role": "protected", "process": guard.match}}
+    switch = switch_of(fleet, bot, keys=greedy, entries=entries)
+    second = succeeded(switch.halt(2, actor="ben"))
+    wait_until(lambda: len(list(server.path(f"{STATE}/watch").iterdir())) == 3, "the first watcher to end")
+    succeeded(switch.resume(ids=[second.halt_id]))
+
+    guard.spawn()
+    server.spawn([bot.command])
+    wait_until(lambda: bot.starts == 2 and not bot.books, "the watcher to stop it")
+    guard.wait_for_an_order()
+    wait_until(lambda: "restart" in [one["event"] for one in switch.history(first.halt_id)[0]])
+
+
+def test_after_a_reboot_status_does_not_claim_a_watcher(fleet, server):
+    switch = switch_of(fleet, Bot(server, "bot").spawn(), keys={"scheduled": True})
+    succeeded(switch.halt(2))
+    server.reboot()
+    (daemon,) = switch.status().daemons
+    assert (daemon.watched, daemon.ok, "nothing holds or watches it" in daemon.detail) == (False, False, True)
+    assert step(succeeded(switch.halt(2)), "bot").watched
+    assert len(list(server.path(f"{STATE}/watch").iterdir())) == 3
+
+
+def test_the_watcher_outlives_a_login_whose_processes_systemd_kills(fleet):
+    require("systemd")
+    server = fleet.server("a", systemd=True)
+    bot = Bot(server, "bot").spawn()
+    server.write("/srv/sshd_config", server.read("/etc/ssh/sshd_config").replace(":22", ":2222"))
+    sshd = "/usr/sbin/sshd -D -f /srv/sshd_config -o PidFile=/run/login.pid"
+    server.unit("login.service", f"[Service]\nExecStart={sshd}\n")
+    wait_until(server.path("/run/login.pid").exists)
+    fleet.known_hosts.write_text(
+        fleet.known_hosts.read_text().replace(server.address, f"[{server.address}]:2222")
+    )
+    assert step(succeeded(switch_of(fleet, bot, servers={"a": {"port": 2222}}).halt(2)), "bot").watched
+    server.systemctl("stop", "login.service")
+    server.spawn([bot.command])
+    wait_until(lambda: bot.starts == 2 and not bot.books, "the watcher to stop it")

@@ -1,0 +1,125 @@
+"""A resume undoes what was there when it began, and says what else it sets off."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from killswitch import identity
+from killswitch.model import Role
+from killswitch.remote.jobs import Undo
+from killswitch.remote.targets import Target
+from killswitch.report.result import total_lines
+from killswitch.switch.undo import surprises
+from tests.fleet import require, wait_until
+from tests.safety.rig import DOWN, STATE, elsewhere, succeeded, switch_for
+
+
+@pytest.mark.parametrize("skew", [-3600, 0, 3600])
+def test_a_halt_that_began_after_the_resume_stands_whatever_its_controllers_clock_says(
+    fleet, monkeypatch, tmp_path, skew
+):
+    bot = fleet.server("a").daemon("bot")
+    switch = switch_for(fleet, bot)
+    other = elsewhere(switch, monkeypatch, tmp_path)
+    first = succeeded(other.halt(2, actor="ana", halt_id=identity.id_prefix(time.time() + skew) + "aaaa"))
+    began = time.monotonic()
+    second = succeeded(other.halt(2, actor="ben", halt_id=identity.id_prefix(time.time() + skew) + "bbbb"))
+
+    result = switch.resume(began=began)
+    assert (result.exit_code, result.released, result.active_level, bot.gone) == (
+        1,
+        (first.halt_id,),
+        2,
+        True,
+    )
+    assert [one.detail for one in result.failures] == [
+        "the trading halt by ben began after this resume, so it stands"
+    ]
+    assert second.halt_id in succeeded(switch.resume()).released
+    assert bot.running
+
+
+def test_a_halt_that_reached_no_server_is_dated_by_this_controllers_own_journal(fleet):
+    fleet.server("a")
+    began = time.monotonic() - 0.1
+    halted = switch_for(fleet, servers={"a": DOWN}).halt(2)
+    switch = switch_for(fleet)
+    assert switch.resume(began=began).released == ()
+    assert succeeded(switch.resume(began=began, ids=halted.halt_id)).released == (halted.halt_id,)
+
+
+def test_a_halt_from_before_a_reboot_is_older_than_the_resume(fleet):
+    server = fleet.server("a")
+    switch = switch_for(fleet)
+    succeeded(switch.halt(2))
+    (stamp,) = server.path(f"{STATE}/undo").glob("record.*.fact.began*")
+    stamp.rename(stamp.with_name(stamp.name.partition("\t")[0] + "\tanother-boot\t999999999999\t."))
+    assert succeeded(switch.resume()).released
+
+
+def test_silent_servers_fail_a_resume_only_if_its_halt_covered_them(fleet):
+    bot = fleet.server("a").daemon("bot")
+    silent = {f"far{n}": {**fleet["a"].entry, **DOWN} for n in range(1, 4)}
+    switch = switch_for(fleet, bot, servers=silent)
+    succeeded(switch.halt(2, only="a"))
+    assert succeeded(switch.resume()).warnings == ("no answer from far[1-3], which no released halt covered",)
+    switch.halt(2, only=["a", "far2"])
+    assert [one.server for one in switch.resume().failures] == ["far2"]
+    assert bot.running
+
+
+def test_only_what_was_started_counts_as_restored(fleet):
+    server = fleet.server("a")
+    bot, given_up, back = (server.daemon(name) for name in ("bot", "given-up", "back"))
+    switch = switch_for(fleet, bot, given_up, back, server.daemon("idle", start=False), watch=False)
+    succeeded(switch.halt(2))
+    back.start()
+    lines = total_lines(succeeded(switch.resume(leave_down="given-up")).steps, halting=False)
+    assert lines[0].text == "Daemons restored: 1 of 1, 2 left down, 1 already running"
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_persistent_timer_that_fell_due_is_announced_and_can_be_skipped(fleet, skip):
+    require("systemd")
+    server = fleet.server("a", systemd=True)
+    due = int(time.time()) + 6
+    for name, at in (("job", due), ("later", due + 3600)):
+        server.unit(f"{name}.service", f"[Service]\nExecStart=touch /srv/{name}\n", enable=False, start=False)
+        calendar = time.strftime("*-*-* %H:%M:%S UTC", time.gmtime(at))
+        server.unit(f"{name}.timer", f"[Timer]\nOnCalendar={calendar}\nPersistent=true\nAccuracySec=1ms\n")
+    entries = {name: {"servers": "a", "role": "trading", "systemd": name} for name in ("job", "later")}
+    switch = switch_for(fleet, entries=entries)
+    succeeded(switch.halt(2))
+    wait_until(lambda: time.time() > due + 1)
+    ending = "that run is skipped" if skip else "it runs at once; --skip-missed skips that run"
+    planned = switch.resume(dry_run=True, skip_missed=skip)
+    assert planned.warnings == (f"on a, job.timer fell due during the halt, and {ending}",)
+    succeeded(switch.resume(skip_missed=skip))
+    if skip:
+        time.sleep(0.5)
+        assert (server.path("/srv/job").exists(), server.show("job.timer")) == (False, "active")
+    else:
+        wait_until(server.path("/srv/job").exists)
+
+
+NOON = 1_800_014_400
+
+
+@pytest.mark.parametrize(
+    ("schedule", "missed"),
+    [
+        ("UTC */5 * * * *", True),
+        ("UTC 30 12 * * ?", False),
+        ("UTC @hourly", False),
+        ("Asia/Kolkata 35 17 * * *", True),
+        ("UTC 35 17 * * *", False),
+        ("UTC @every 1h", True),
+        ("", True),
+    ],
+)
+def test_a_cron_job_of_a_cluster_is_announced_if_it_fell_due_or_nobody_can_tell(schedule, missed):
+    target = Target("jobs", "0" * 16, "kubernetes", {}, Role.TRADING)
+    undo = Undo(target, (), True, (("schedule", "cronjob/report", f"{NOON} {schedule}"),))
+    assert len(list(surprises(undo, NOON + 600, False))) == missed
+    assert list(surprises(replace(undo, forget=True), NOON + 600, False)) == []
