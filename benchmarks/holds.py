@@ -75,9 +75,15 @@ def watcher_cost(stage, venue):
 
 
 def plant_fleet(server, venue):
-    bots = {name: venue.bot(server, name) for name in ("loop", "tmux", "screen", "cron", "supervised", "plain")}
+    bots = {
+        name: venue.bot(server, name) for name in ("loop", "tmux", "screen", "cron", "supervised", "plain")
+    }
     paper = {"MODE": "paper"}
-    for name, wrapper in (("loop", ""), ("tmux", "tmux new -d"), ("screen", "SCREENDIR=/srv/s screen -dmS s")):
+    for name, wrapper in (
+        ("loop", ""),
+        ("tmux", "tmux new -d"),
+        ("screen", "SCREENDIR=/srv/s screen -dmS s"),
+    ):
         server.write(f"/srv/{name}/loop", f"while true; do {bots[name][0]}; sleep 5; done\n")
         server.spawn(f"{wrapper} bash /srv/{name}/loop", env=paper)
     server.spawn([bots["plain"][0]], env=paper)
@@ -121,7 +127,9 @@ def main():
             counts = late_orders(stage, venue, name, user, flags)
             met.append(verdict(f"at most 10 orders, {name}", sorted(counts), max(counts) <= 10))
         processes, share, lives = watcher_cost(stage, venue)
-        met.append(verdict("the watcher under 3% of a core", f"{share:.2%}, {processes} processes", share < 0.03))
+        met.append(
+            verdict("the watcher under 3% of a core", f"{share:.2%}, {processes} processes", share < 0.03)
+        )
         figure = f"median {statistics.median(lives):.2f} s, most {max(lives):.2f} s"
         met.append(verdict("a new start stopped within 1 s", figure, max(lives) < 1))
         met.append(with_no_controller(stage, venue))

@@ -166,7 +166,8 @@ ks_signal() {
 }
 
 ks_choose_signal() {
-    ks_stop_containers
+    ks_get unaware
+    [ -n "$ks_value" ] || ks_stop_containers
     if [ "$state" != down ]; then
         ks_get asked
         [ -n "$ks_value" ] || { ks_put asked 1 && ks_asking="$ks_asking $id"; }
@@ -250,11 +251,21 @@ ks_advance() {
         ks_stop_again
     elif [ "$ks_clock" -lt "$due" ] && ! ks_keeps_returning; then
         [ -n "$was" ] || ! ks_is_running || { ks_describe && ks_verb note; ks_mark_running; }
+    elif ks_is_unaware; then
+        # shellcheck disable=SC2086
+        kill -STOP $pids 2>/dev/null
+        ks_kill_containers
     elif [ "$phase" != killed ] || [ "$ks_clock" -lt "$((due + ks_patience))" ] || ks_has_unkilled; then
         ks_doomed="$ks_doomed $id"
     else
         ks_give_up
     fi
+}
+
+# A manager that has yet to hear the request would answer a kill with a new copy, so until then it is frozen.
+ks_is_unaware() {
+    ks_get unaware
+    [ -n "$ks_value" ] && [ -n "$pids" ] && [ "$phase" != killed ] && [ "$ks_clock" -lt "$((due + ks_patience))" ] && ks_is_asking
 }
 
 ks_advance_gone() {

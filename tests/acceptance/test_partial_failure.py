@@ -62,7 +62,7 @@ def test_each_broken_target_fails_alone(firm, controller):
         *("absent", "absent-here", "no-table", "no-column"),
     }
     assert result.step("phoenix")["status"] == "failed"
-    assert phoenix.running
+    wait_until(lambda: phoenix.running)
     assert firm.running() == {"watchdog", "bystander"}
     assert firm.tokens_revoked()
     assert firm.env_locked()

@@ -115,6 +115,7 @@ def test_resume_keeps_an_env_file_and_a_token_that_were_replaced_meanwhile(firm,
 
 
 def test_status_fails_when_a_halted_daemon_runs_again_and_a_second_halt_stops_it(firm, controller):
+    firm.inventory(watch=False)
     controller.halt("trading").expect(0)
     firm["btc"].start()
 

@@ -69,6 +69,7 @@ def test_whatever_the_entry_point_reads_click_reads_alike(home, monkeypatch):
             "reason": keywords["reason"],
             "confirm": keywords["confirmation"],
             "wait": keywords["wait"],
+            "now": keywords["now"],
             "dry_run": False,
             "last_good": False,
         }

@@ -15,7 +15,7 @@ def test_status_tells_who_halted_and_notices_a_daemon_that_is_back(desk):
     desk.run("halt", "trading", "--reason", "bad\x1b[2Jfeed").expect(0)
     screen = desk.run("status").expect(0).stdout
     assert "bad\\x1b[2Jfeed" in screen
-    assert screen.endswith("HALTED: trading\n")
+    assert screen.endswith("HALTED: trading; 2 can restart\n")
 
     desk.start("btc")
 

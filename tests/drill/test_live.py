@@ -168,7 +168,7 @@ def test_a_daemon_that_returns_one_that_dies_and_one_that_never_comes_back_each_
     meddle = server.argv(f"sh /srv/meddle {server.inner_pid(api.pids[0])}")
     hooks = {"meddle": {"level": 2, "run": " ".join(f"'{word}'" for word in meddle)}}
     hooks["broken"] = {"level": 2, "run": "false"}
-    fleet.inventory(daemons=daemons, hooks=hooks, live_drills=True, timing=QUICK)
+    fleet.inventory(daemons=daemons, hooks=hooks, live_drills=True, timing=QUICK, watch=False)
 
     run = live(controller, "trading", watch="300ms")
 

@@ -1,6 +1,7 @@
 """The script against real servers, and the command's view of what it did."""
 
 import json
+import re
 import shlex
 
 from tests.export.fallback import trader
@@ -51,11 +52,12 @@ def test_an_asset_halt_leaves_the_notes_that_the_command_would(fleet, export, co
     def notes(server):
         record = json.loads(next(server.path("/var/lib/killswitch/halts").iterdir()).read_text())
         files = server.path("/var/lib/killswitch/undo").glob(f"*{record['id']}*")
-        kept = {file.name.replace(record["id"], "ID"): file.read_text() for file in files}
+        unique = rf"{record['id']}|(?<=began\t).*"
+        kept = {re.sub(unique, "ID", file.name): re.sub(unique, "ID", file.read_text()) for file in files}
         return kept, list(record), record["assets"], record["version"], record["level"]
 
     assert notes(ours) == notes(theirs)
-    assert len(notes(ours)[0]) == 3
+    assert len(notes(ours)[0]) == 4
     assert [daemon.running for name in ("btc", "eth") for daemon in daemons[name]] == [
         False,
         False,

@@ -6,6 +6,7 @@ _SPOOL = """
 mountpoint -q /var/spool && exit
 mount -t tmpfs -o mode=755 tmpfs /var/spool
 mount -t tmpfs -o mode=755 tmpfs /etc/cron.d
+mount -t tmpfs tmpfs /dev/shm
 : >/etc/crontab
 install -d -m 1730 -g crontab /var/spool/cron/crontabs
 install -d -m 1770 -o daemon -g daemon /var/spool/cron/atjobs /var/spool/cron/atspool

@@ -14,7 +14,7 @@ _STARTS = {
     "plain": _SLEEP,
     "stubborn": f"trap '' TERM; {_SLEEP}",
     "leaky": f"""(trap '' TERM; exec setsid "$here/child" infinity) & {_SLEEP}""",
-    "respawner": 'while :; do "$here/daemon" infinity; done',
+    "respawner": 'perl -e sleep & while :; do "$here/daemon" infinity; done',
     "graceful": _LOOP,
     "forker": _LOOP,
 }
@@ -28,7 +28,7 @@ _WITH_CHILD = ("leaky", *_ON_TERM)
 @dataclass(frozen=True)
 class Daemon:
     """plain; stubborn (ignores TERM); leaky (a child in its own session that ignores TERM);
-    respawner (a parent loop restarts it); graceful (needs 0.3 s to finish, then writes `finished`);
+    respawner (a loop that cannot be paused restarts it); graceful (needs 0.3 s to finish, then writes `finished`);
     forker (answers TERM with a new child, and stays). The last two write `termed` at the first TERM.
     """
 

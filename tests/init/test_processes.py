@@ -87,7 +87,7 @@ def test_no_secret_is_copied(story):
 def test_the_entries_halt_every_bot_with_its_loop_and_no_bystander(story):
     story.halt.expect(0)
     assert [name for name, (_, pattern) in BOTS.items() if story.server.pids(pattern)] == []
-    assert story.server.pids("loop.sh|while") == []
+    assert story.server.pids(r"^(?!\S*awk ).*(loop.sh|while)") == []
     assert {pattern: story.server.pids(pattern) for pattern in story.before} == story.before
 
 

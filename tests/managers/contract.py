@@ -21,7 +21,7 @@ def play(rig):
         "guard": rig.entry("guard", "protected"),
         "greedy": {"servers": "a", "role": "trading", "process": greedy},
     }
-    switch = rig.switch("stubborn", "leaky", "idle", entries=entries)
+    switch = rig.switch("stubborn", "leaky", "idle", entries=entries, watch=True)
 
     def after(result):
         pids = {name: daemon.pids for name, daemon in daemons.items()}

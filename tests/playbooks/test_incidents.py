@@ -45,7 +45,7 @@ def test_each_level_stops_what_it_says_and_resuming_brings_it_back_in_steps(flee
 def test_a_daemon_that_keeps_coming_back_is_found_and_halted(fleet, controller):
     server = fleet.server("trade")
     bot = server.daemon("grid", "respawner")
-    fleet.inventory(daemons={"grid": entry(bot)}, timing={**QUICK, "settle": "500ms"})
+    fleet.inventory(daemons={"grid": entry(bot)}, timing={**QUICK, "settle": "500ms"}, watch=False)
     look, again, check = blocks("failed-halt.md")
     assert "came back after kill" in controller.halt("trading").expect(1).step("grid")["detail"]
 

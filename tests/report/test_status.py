@@ -41,7 +41,7 @@ def test_a_halt_shows_who_why_and_what_can_restart():
 
     assert lines[:3] == ["Spared: a maker", "Halted, can restart: a grid", "Halted: a bot"]
     assert "  by ana@desk: bad feed" in lines
-    assert lines[-1] == "HALTED: BTC"
+    assert lines[-1] == "HALTED: BTC; 1 held, 1 can restart"
 
 
 def test_what_should_be_down_comes_first_and_fails_the_verdict():

@@ -19,9 +19,14 @@ def entry(daemon, role="trading", **keys):
 
 
 def switch_for(fleet, *daemons, **sections):
-    """Each of `daemons` is a trading daemon; `entries` gives or replaces whole entries."""
+    """Each of `daemons` is a trading daemon; `entries` gives or replaces whole entries.
+
+    Many tests start a halted daemon to see what notices it, so there is a watcher only with `watch=True`.
+    """
     listed = {daemon.name: entry(daemon) for daemon in daemons} | sections.pop("entries", {})
-    return KillSwitch.from_file(fleet.inventory(daemons=listed or None, **{"timing": QUICK, **sections}))
+    return KillSwitch.from_file(
+        fleet.inventory(daemons=listed or None, **{"timing": QUICK, "watch": False, **sections})
+    )
 
 
 def elsewhere(switch, monkeypatch, tmp_path):

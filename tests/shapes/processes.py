@@ -40,14 +40,13 @@ def stale_pidfile(it):
     declare(it, bot, pidfile=f"{bot.folder}/pid")
 
 
-def loop(it, text, *wrapper):
+def loop(it, text, wrapper=""):
     """A shell loop that the pattern does not cover starts it again."""
     bot = it.bot()
     path = f"{bot.folder}/loop"
     it.server.write(path, f"#!/bin/dash\n{text.replace('BOT', bot.command)}\n", mode=0o755)
-    it.run(
-        f"cd {bot.folder}; setsid -f {' '.join(wrapper)} {path} >/dev/null 2>&1".replace("FOLDER", bot.folder)
-    )
+    command = f"{wrapper} {path}".replace("FOLDER", bot.folder)
+    it.server.spawn(f"exec {command}", user=it.user, cwd=bot.folder)
     declare(it, bot.wait_for())
 
 

@@ -49,8 +49,15 @@ ks_state() {
 ks_begin_probe() {
     ks_put held 0
     ks_put roots ''
+    ks_put unaware ''
     ks_state unknown
     ks_is_asking || [ -z "$ks_value" ] || { ks_put asker '' && ks_put asked ''; }
+}
+
+# Whether the grace is over, and the manager has not been seen to know of the request to stop.
+ks_is_overdue() {
+    ks_get unaware
+    [ -n "$ks_value" ] && [ "${ks_clock:-0}" -ge "$due" ]
 }
 
 # Has the driver call `stop` again after the next probe.
@@ -71,10 +78,8 @@ ks_ask_as() {
     ) >/dev/null 2>&1 &
     ks_put asker "$!"
     # The grace is the daemon's, and this client will take as long to start as the last one did.
-    # A frozen one can wait, and its manager would restart it if it died before the request came.
-    ks_get lagged && ks_delay=${ks_lag:-0}
-    [ -z "$hurried" ] || for _ in $ks_asking; do ks_delay=$((ks_delay + ${ks_lag:-0})); done
-    [ -n "$ks_value$phase" ] || { ks_put lagged 1 && ks_put due "$((due + ks_delay))"; }
+    ks_get lagged
+    [ -n "$ks_value$phase" ] || { ks_put lagged 1 && ks_put due "$((due + ${ks_lag:-0}))"; }
 }
 
 # For a manager whose stop would wake a daemon that is to have no grace.

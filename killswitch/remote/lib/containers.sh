@@ -73,8 +73,21 @@ ks_follow_words() {
     # Nothing is stopped on a guess between two containers, or two projects.
     case $ks_action:$ks_matches in run:\ *\ *) ks_matches= ;; esac
     case $ks_projects in \ *\ *) ks_matches= ;; esac
+    if [ -z "$ks_matches" ] && ks_is_starting_one; then
+        ks_sleep 10
+        ks_listed_by=
+        ks_follow_words
+        return
+    fi
     for ks_container in $ks_matches; do ks_keep_finding container "$ks_listed_by:$ks_container"; done
     [ -n "$ks_matches" ] || [ -z "$ks_client" ] || [ "$ks_action:$ks_host" = start: ] || ks_keep_lost_container
+}
+
+# To end a client that has only just begun would leave a container that nothing leads to.
+ks_is_starting_one() {
+    [ -n "$ks_client" ] && [ "$ks_action:$ks_is_local:$ks_table" = run:1:proc ] && [ -n "${ks_halt-}${ks_releasing-}" ] || return 1
+    ks_now
+    [ "$ks_clock" -lt "$((ks_client_start + 400))" ] && ks_identify "$ks_client"
 }
 
 # The client's container may have just ended, or be about to start. So this keeps what a later look needs:

@@ -12,6 +12,8 @@ ks_each_fact() {
     "ks_facts_$id" ks_offer_fact
 }
 
+ks_skip_missed=
+
 ks_offer_fact() {
     [ "$1" = "$ks_fact_name" ] || return 0
     shift

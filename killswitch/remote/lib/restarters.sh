@@ -141,7 +141,7 @@ ks_is_spare_loop() {
 ks_find_cgroup() {
     ks_cgroup=
     while IFS= read -r ks_stored; do
-        case $ks_stored in 0::*) ks_cgroup=${ks_stored#0::} ;; esac
+        case $ks_stored in 0::/..*) ;; 0::*) ks_cgroup=${ks_stored#0::} ;; esac
     done <"$ks_proc/$ks_parent_pid/cgroup"
     for ks_text in /sys/fs/cgroup /sys/fs/cgroup/unified; do
         [ -n "$ks_cgroup" ] && [ -e "$ks_text/cgroup.controllers" ] && ks_cgroup=$ks_text${ks_cgroup%/} && return

@@ -5,6 +5,7 @@
 #   rule ID CLASS UID CGROUP ROOTS KNOWN CLEANUP LISTED ACCOUNT PRINTS MARK PATTERN
 #   command ID TEXT
 #   parents ID PID:START...
+#   watching
 # CLASS is p (protected), c (covered by this job) or d, with a u added if all of that UID's processes are its own.
 # Writes: shell assignments that hold only digits and harmless characters. lib/signs.awk and
 # lib/parents.awk add their own.
@@ -46,6 +47,7 @@ function read_request(    line, field) {
         split(line, field, "\t")
         if (field[1] == "rule") read_rule(line, field)
         else if (field[1] == "command") learn_command(field[2] "", field[3])
+        else if (field[1] == "watching") WATCHING = 1
         else if (field[1] == "parents") former[field[2] ""] = " " field[3]
     }
 }
@@ -225,7 +227,14 @@ function matches(pid, id) {
     if (id in whole_user) return is_users(pid, id) && (accounted[pid] = 1)
     if (pattern[id] == "" || command[pid] == "" || command[pid] !~ pattern[id]) return 0
     if (only_uid[id] != "" && uid_of(pid) + 0 != only_uid[id] + 0) return 0
+    if (WATCHING && !protected[id] && only_mentions(command[pid], pattern[id])) return 0
     return fits[pid, id] = 1
+}
+
+# During a halt people read and edit the bot, and quote its name in a reason. A loose pattern fits all that.
+function only_mentions(text, wanted) {
+    if (sub(/ --reason[ =].*/, "", text) && text !~ wanted) return 1
+    return wanted !~ /^\^/ && program_of(text) ~ /^(n?vim?|view|nano|emacs|less|more|cat|head|tail|[ef]?grep|rg|pgrep|git|diff|cp|scp|rsync)$/
 }
 
 # In a container of root's engine, the same number is another user.

@@ -60,7 +60,7 @@ ks_read_table() {
 
 # On failure ks_blind says why nothing is known.
 ks_scan() {
-    ks_rules=
+    ks_rules=${ks_watching:+watching$ks_nl}
     for ks_next in $ks_daemons; do
         ks_load "$ks_next"
         ks_rule

@@ -39,7 +39,7 @@ ks_set() {
     case $1:$2 in
         state:up | state:flux | state:down | state:missing | state:unknown | held:[01]) ;;
         why:* | roots:* | cgroup:* | fault:* | refused:* | doubt:* | members:* | parts:* | mark:*) ;;
-        command:* | account:* | folder:* | detached:* | cleans:* | frozen:* | restarter:* | unnoted:* | unstarted:* | "$manager"_*) ;;
+        command:* | account:* | folder:* | detached:* | cleans:* | frozen:* | unaware:* | restarter:* | unnoted:* | unstarted:* | "$manager"_*) ;;
         *) ks_break "sets $1 to '$2', which no manager may" && return ;;
     esac
     ks_put "$1" "$2"

@@ -347,7 +347,7 @@ kubernetes_hold() {
 
 # When it is resumed, a CronJob makes up for the last run that it missed.
 kubernetes_note_schedule() {
-    kubernetes_ctl get "$kubernetes_job" -o 'go-template={{or .spec.timeZone "UTC"}} {{.spec.schedule}}' || ks_said=
+    kubernetes_ctl get "$kubernetes_job" -o 'go-template={{or .spec.timeZone "UTC"}} {{.spec.schedule}}'
     ks_gist
     ks_fact_once schedule "$kubernetes_job" "$(date +%s) $ks_gist"
 }

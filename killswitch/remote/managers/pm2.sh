@@ -2,7 +2,7 @@
 # pm2 apps. Any `pm2` command starts a daemon if it finds none, and takes a name that it does not
 # know for a namespace or an id. So lib/pm2.js talks to the daemon's socket instead.
 #
-# Reads: m_app, m_user and m_home. Sets: state, why, roots, mark, restarter and fault.
+# Reads: m_app, m_user and m_home. Sets: state, why, roots, mark, unaware, restarter and fault.
 
 # pm2_call ACTION [ARGUMENT...]. sudo's PATH often lacks node, so the daemon's own is the fallback.
 pm2_call() {
@@ -32,6 +32,7 @@ pm2_probe() {
         ! ks_is_protected || pm2_read_pid_files
     else
         pm2_read_list
+        [ "$state" != up ] || ks_set unaware 1
     fi
 }
 

@@ -4,7 +4,7 @@
 #
 # supervisorctl is slow to start, so a lane holds all the programs of one supervisord.
 #
-# Reads: m_program and m_config. Sets: state, why, roots, mark and members.
+# Reads: m_program and m_config. Sets: state, why, roots, mark, unaware and members.
 
 # supervisor_ctl ks_call|ks_ask ACTION [NAME]
 supervisor_ctl() { "$1" supervisorctl ${m_config:+-c} ${m_config:+"$m_config"} "$2" ${3:+"$3"}; }
@@ -26,7 +26,7 @@ supervisor_needs_news() {
     for supervisor_id; do
         ks_load "$supervisor_id"
         [ -z "$m_set" ] || [ "$state" != down ] || [ $# = 1 ] || continue
-        [ -n "$pids" ] && [ -z "$wanted" ] && ks_is_asking || return 0
+        [ -n "$pids" ] && [ -z "$wanted" ] && ks_is_asking && ! ks_is_overdue || return 0
         # The scanner knows its processes by now, and a pid that has ended may be reused.
         ks_set roots ''
     done
@@ -46,6 +46,7 @@ supervisor_read_listing() {
         unknown:*) supervisor_explain ;;
         up:* | flux:*) [ -n "$roots" ] || supervisor_find_pid ;;
     esac
+    [ "$state" != up ] || ks_set unaware 1
 }
 
 supervisor_read_status() {

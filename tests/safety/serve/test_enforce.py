@@ -7,6 +7,7 @@ from killswitch import Level
 from killswitch.model import Halt
 from killswitch.remote.state import encode_record
 from tests.exchanges import Binance
+from tests.fleet import PIN
 from tests.safety.rig import FULL_STOP, STATE, elsewhere, entry, succeeded, switch_for, until
 
 
@@ -281,3 +282,23 @@ async def test_orders_are_cancelled_again_only_if_a_trader_was_among_the_stopped
         await serve.says("a lacked the agent freeze h; stopped bot-a, other")
         await (serve.says("went through main again") if role == "trading" else serve.rounds(10))
         assert len(venue.open) == (role == "agent")
+
+
+async def test_a_start_that_the_watcher_stops_is_logged_and_a_traders_orders_are_cancelled_again(
+    fleet, serving, venue_keys
+):
+    (bot,) = bots(fleet, "a")
+    agent = fleet["a"].daemon("agent")
+    with Binance() as venue:
+        entries, venues = {"agent": entry(agent, "agent")}, {"main": venue.entry()}
+        switch = switch_for(fleet, bot, entries=entries, venues=venues, watch=True)
+        serve = await (await serving(switch)).says("venues ready")
+        succeeded(await serve.service.switch.halt_async(Level.AGENTS, pin=PIN))
+        order = venue.place("BTC")
+        revive(agent)
+        await (await serve.says("agent came back on a; its watcher stops it")).rounds()
+        assert venue.open == {order}
+        revive(bot)
+        await serve.says("went through main again")
+        await until(lambda: bot.gone and agent.gone)
+        assert (venue.open, serve.said("stopped bot-a")) == (set(), [])

@@ -28,7 +28,7 @@ def _inner(server, pid):
 
 
 async def disarmed(server):
-    await until(lambda: not server.pids("killswitch-watcher"), "the watcher to end")
+    await until(lambda: not server.pids("^sh -s killswitch-watcher"), "the watcher to end")
 
 
 def records(server):
@@ -176,7 +176,7 @@ async def test_a_job_that_a_cut_connection_loses_is_sent_again(fleet, serving):
     """One server is cut off while its watcher starts, the other while an old hold is cleared away."""
     arming, clearing = fleet.boot(["a", "b"])
     for server, program in ((arming, "setsid"), (clearing, "rm")):
-        once = 'case "$*" in *lease*) mkdir /srv/begun 2>&- && exec sleep 1000; esac'
+        once = 'case "$*" in *lease* | *watcher*) mkdir /srv/begun 2>&- && exec sleep 1000; esac'
         server.install(program, f'#!/bin/sh\n{once}\nexec /usr/bin/{program} "$@"\n')
     boot = clearing.run("cat /proc/sys/kernel/random/boot_id").stdout.strip()
     stale = clearing.write(f"{STATE}/lease/{owner('test')}.{boot}.holder.gone.1", "")
@@ -186,3 +186,12 @@ async def test_a_job_that_a_cut_connection_loses_is_sent_again(fleet, serving):
         await until(server.path("/srv/begun").exists)
         server.cut_connections()
     await until(lambda: watchers(arming) and not stale.exists())
+
+
+async def test_what_a_lease_has_halted_stays_watched(fleet, serving):
+    bot = fleet.server("a").daemon("bot")
+    switch = leased(fleet, bot, lease="1s", watch=True)
+    await (await (await serving(switch)).says("is set to")).crash()
+    await until(lambda: len(list(bot.server.path(f"{STATE}/watch").glob("*.*.*-*[0-9]"))) == 2, "the watcher")
+    bot.server.spawn([bot.start_command])
+    await until(lambda: switch.status().daemons[0].restarts and bot.gone, "the watcher to stop it")

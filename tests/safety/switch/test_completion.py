@@ -42,7 +42,7 @@ def test_with_no_readable_result_a_hook_is_unknown(fleet, server, monkeypatch, t
     other = elsewhere(switch, monkeypatch, tmp_path)
     succeeded(switch.halt(2))
     succeeded(other.status())
-    next(server.path(f"{STATE}/undo").glob("record.*")).write_text(stored)
+    next(server.path(f"{STATE}/undo").glob("record.*[0-9a-f]")).write_text(stored)
     assert [(one.name, one.status) for one in other.status().problems] == [("cancel", "unknown")]
 
 

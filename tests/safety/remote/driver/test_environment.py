@@ -63,7 +63,7 @@ def test_plain_starts_it_without(fleet, server):
 
 def test_a_start_that_the_watcher_stops_does_not_replace_it(fleet, server):
     bot = started(server)
-    switch = switch_for(fleet, bot)
+    switch = switch_for(fleet, bot, watch=True)
     succeeded(switch.halt(2))
     server.spawn([bot.start_command], env={"DRY_RUN": "false"})
     wait_until(lambda: switch.status().daemons[0].restarts and bot.gone)

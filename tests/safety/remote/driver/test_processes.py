@@ -118,7 +118,7 @@ def test_a_respawning_daemon_fails_and_names_its_parent(fleet, server, pause):
         "/srv/keeper", f"while (1) {{ system '{bot.start_command}'; select undef, undef, undef, {pause} }}"
     )
     server.spawn(["perl", "/srv/keeper"])
-    switch = switch_for(fleet, bot.wait_until_up(), timing={"settle": "1s", "deadline": "30s"})
+    switch = switch_for(fleet, bot.wait_until_up(), timing={"settle": "1s", "deadline": "30s"}, watch=True)
     found = step(switch.halt(2), "bot")
     assert (found.status, found.held) == ("failed", False)
     assert found.detail == "came back after kill (parent: perl)"

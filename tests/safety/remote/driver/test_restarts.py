@@ -32,7 +32,7 @@ def switch_of(fleet, *bots, keys=(), **sections):
         }
         for bot in bots
     }
-    return switch_for(fleet, entries=entries | sections.pop("entries", {}), **sections)
+    return switch_for(fleet, entries=entries | sections.pop("entries", {}), **{"watch": True, **sections})
 
 
 def script(bot, text, shell="dash"):
@@ -348,3 +348,12 @@ def test_the_watcher_outlives_a_login_whose_processes_systemd_kills(fleet):
     server.systemctl("stop", "login.service")
     server.spawn([bot.command])
     wait_until(lambda: bot.starts == 2 and not bot.books, "the watcher to stop it")
+
+
+def test_the_watcher_spares_a_reader_of_the_bot_that_a_loose_pattern_fits(fleet, server):
+    bot = Bot(server, "bot")
+    succeeded(switch_of(fleet, bot, keys={"process": bot.command}).halt(2))
+    server.spawn(["tail", "-f", bot.command])
+    server.spawn([bot.command])
+    wait_until(lambda: bot.starts and not bot.books, "the watcher to stop it")
+    assert server.pids("^tail -f")
