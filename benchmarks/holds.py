@@ -59,7 +59,9 @@ def watcher_cost(stage, venue):
     controller = controller_for(stage, "watched", {"watched": {"process": match}})
     controller.halt("trading").expect(0)
     time.sleep(5)
-    pids = server.pids("killswitch-watcher$|awk .*split\\(line, old")
+    session = os.getsid(server.pids("^sh -s killswitch-watcher$")[0])
+    (eyes,) = [pid for pid in server.pids("^[a-z]*awk ") if os.getsid(pid) == session]
+    pids = [eyes, *server.pids("^sh -s killswitch-watcher$")]
     before = cpu_of(pids)
     time.sleep(20)
     share = (cpu_of(pids) - before) / 20

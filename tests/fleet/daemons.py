@@ -28,7 +28,7 @@ _WITH_CHILD = ("leaky", *_ON_TERM)
 @dataclass(frozen=True)
 class Daemon:
     """plain; stubborn (ignores TERM); leaky (a child in its own session that ignores TERM);
-    respawner (a loop that cannot be paused restarts it); graceful (needs 0.3 s to finish, then writes `finished`);
+    respawner (a shared loop restarts it); graceful (needs 0.3 s to finish, then writes `finished`);
     forker (answers TERM with a new child, and stays). The last two write `termed` at the first TERM.
     """
 

@@ -8,7 +8,7 @@ from killswitch.journal import Journal
 from killswitch.model import Kind, Status, Step
 from killswitch.switch.steps import StepTable
 from tests.fleet import PIN
-from tests.safety.rig import DOWN, STATE, elsewhere, notes, step, succeeded, switch_for, until
+from tests.safety.rig import DOWN, STATE, elsewhere, entry, notes, step, succeeded, switch_for, until
 
 
 @pytest.fixture
@@ -72,7 +72,8 @@ def test_the_halts_of_other_people_and_the_first_reason_stay(fleet, server):
 @pytest.mark.timeout(300)
 def test_one_retry_clears_two_thousand_records_that_the_first_release_left(fleet, server):
     bot = server.daemon("bot")
-    switch = switch_for(fleet, bot, timing={"deadline": "200s"})
+    as_then = entry(bot, process={**bot.process, "environment": "plain"})
+    switch = switch_for(fleet, entries={"bot": as_then}, timing={"deadline": "200s"})
     first = succeeded(switch.halt(2)).halt_id
     for path in [path for path in server.path(STATE).glob(f"*/*{first}*") if path.parent.name != "history"]:
         for older in (f"20200101T000000Z-{n:06x}" for n in range(2000)):

@@ -70,7 +70,7 @@ class Rig:
             "name": "prod",
             "pin_hash": _pin_hash(PIN),
             "registries": "none",
-            "timing": {"grace": "1s", "settle": "20ms", "deadline": "30s"},
+            "timing": {"grace": "1s", "settle": "20ms", "stay_up": "20ms", "deadline": "30s"},
             "servers": {"desk": {"local": True, "dir": str(self.folder / "dir")}, **keys.pop("servers", {})},
             "daemons": {name: daemon(name) for name in DAEMONS} | keys.pop("daemons", {}),
             "serve": {"listen": "127.0.0.1:0", "operators": operators, **keys.pop("serve", {})},
