@@ -104,7 +104,7 @@ function is_unclaimed(pid) {
 # A busy process of the account that no daemon is part of, and that nobody is logged in to watch.
 function is_leftover(pid, id,    up, depth) {
     if (uid_of(pid) + 0 != account[id] + 0 || is_prompt(pid) || (pid in hosts)) return 0
-    if (short[pid] ~ /^(systemd|\(sd-pam\)|ssh-agent|gpg-agent|dbus-.*|catatonit|podman.*|mosh-server|cron|CRON)$/) return 0
+    if (short[pid] ~ /^(systemd|\(sd-pam\)|ssh-agent|gpg-agent|dbus-.*|catatonit|podman.*|mosh-server|cron|CRON|sleep)$/) return 0
     for (up = pid; up > 1 && (up in parent) && depth++ < 100; up = parent[up])
         if (short[up] ~ /^(sshd|sshd-session|dropbear|login|mosh-server)$/) return 0
     return !has_keeper(pid)

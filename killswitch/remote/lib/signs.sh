@@ -171,19 +171,25 @@ ks_doubt_hidden() {
 ks_doubt_manager() { ks_get doubt && ks_doubt=$ks_value; }
 
 # ks_name_processes FIELD [TEST] sets ks_named to those of a list that pass the test, in which ks_pid is
-# set. A process that another lane is stopping has a step of its own.
+# set. A process that another lane is stopping has a step of its own, and so has a restart loop.
 ks_name_processes() {
     ks_named='' ks_count=0
     ks_get "$1"
     for ks_process in $ks_value; do
         ks_pid=${ks_process%%:*}
         "${2:-true}" || continue
+        ! ks_is_known_restarter "${ks_process%%/*}" || continue
         ! grep -qsw -- "${ks_process%%/*}" "$ks_dir/undo"/*.procs || continue
         ks_count=$((ks_count + 1)) ks_process=${ks_process#*/}
         [ "$ks_count" -gt 5 ] || ks_named="${ks_named:+$ks_named, }pid $ks_pid (${ks_process%+})"
     done
     [ "$ks_count" -le 5 ] || ks_named="$ks_named and more"
     [ -n "$ks_named" ]
+}
+
+ks_is_known_restarter() {
+    set -- "$ks_dir/undo"/*".fact.restarter$ks_tab$1$ks_tab."
+    [ -e "$1" ]
 }
 
 ks_doubt_pidfile() {

@@ -96,7 +96,7 @@ def test_a_restart_loop_is_paused_and_goes_on_at_the_resume(fleet, server, kind)
 def test_a_login_that_is_not_root_stops_the_loop_with_a_signal(fleet, tools):
     server = fleet.server("a", login="trader", **tools)
     bot = Bot(server, "bot", user="trader")
-    server.spawn([script(bot, "while :; do BOT; sleep 0.3; done")], user="trader")
+    server.spawn([script(bot, "while :; do BOT; sleep 0.3; done")], user="trader", cwd=bot.folder)
     switch = switch_of(fleet, bot.wait_for(), servers={"a": {"dir": "/srv/home/trader/state"}})
     found = step(succeeded(switch.halt(2)), "bot")
     assert (found.held, found.watched, stays_down(bot)) == (True, True, True)
