@@ -167,7 +167,7 @@ def release_job(
     }
     stages = _stages(numbered, lambda target: (not target.last, _START_ORDER.index(target.role)))
     start_limit = max(site.timing.deadline / 2, 1.0)
-    looped = any(fact[0] in ("parent", "restarter") for undo in undos for fact in undo.facts)
+    looped = sum(any(fact[0] == "parent" for n, _ in stage for fact in undos[n].facts) for stage in stages)
     lines = [
         assign(ks_loop_limit=_hundredths(_LOOP_LIMIT), ks_skip_missed=_flag(skip_missed)),
         assign(ks_releasing=" ".join(ids), ks_release=release, ks_owner=owner(inventory_name)),
@@ -181,7 +181,7 @@ def release_job(
         "fi",
         "ks_end_turn",
     ]
-    starting = len(stages) * (start_limit + 2 * site.timing.stay_up + _SLACK + _LOOP_LIMIT * looped)
+    starting = len(stages) * (start_limit + 2 * site.timing.stay_up + _SLACK) + _LOOP_LIMIT * looped
     return _job(site, targets, extra, lines, ("driver.sh", "lib/release.sh"), site.timing.deadline + starting)
 
 

@@ -83,12 +83,14 @@ ks_remember_description() {
         ks_get "$ks_field" && ks_fill "$ks_value" / : && ks_fill "$ks_value" ' ' ,
         [ -z "$ks_value" ] || ks_keep_finding seen "$ks_field=$ks_value"
     done
+    ! ks_is_matched || ks_keep_finding seen "matched=${#m_match}"
 }
 
 ks_recall_description() {
     ks_findings seen
     for ks_word in $ks_value; do
         ks_fill "${ks_word#*=}" : / && ks_fill "$ks_value" , ' '
+        [ "$ks_word" != "matched=${#m_match}" ] || ks_put matched "$m_match"
         case ${ks_word%%=*} in account | prints | folder) ks_put "${ks_word%%=*}" "$ks_value" ;; esac
     done
     ks_was_ever_seen || return 0

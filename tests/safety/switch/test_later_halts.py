@@ -61,7 +61,7 @@ def test_a_halt_from_before_a_reboot_is_older_than_the_resume(fleet):
 def test_silent_servers_fail_a_resume_only_if_its_halt_covered_them(fleet):
     bot = fleet.server("a").daemon("bot")
     silent = {f"far{n}": {**fleet["a"].entry, **DOWN} for n in range(1, 4)}
-    switch = switch_for(fleet, bot, servers=silent)
+    switch = switch_for(fleet, bot, servers={**silent, "old": {**silent["far1"], "retired": "sold"}})
     succeeded(switch.halt(2, only="a"))
     assert succeeded(switch.resume()).warnings == ("no answer from far[1-3], which no released halt covered",)
     switch.halt(2, only=["a", "far2"])

@@ -357,3 +357,25 @@ def test_the_watcher_spares_a_reader_of_the_bot_that_a_loose_pattern_fits(fleet,
     server.spawn([bot.command])
     wait_until(lambda: bot.starts and not bot.books, "the watcher to stop it")
     assert server.pids("^tail -f")
+
+
+def test_the_members_of_a_watched_set_are_watched(fleet):
+    rig = Supervisor(fleet)
+    bot = rig.add_all({"bot": "plain"}, more="[group:desk]\nprograms=bot\n")["bot"]
+    switch = rig.switch(entries={"desk": rig.entry("desk:*")}, watch=True)
+    assert step(succeeded(switch.halt(2)), "desk/desk:bot").watched
+    rig.control("start", "desk:bot")
+    wait_until(lambda: switch.status().daemons[0].restarts and bot.gone, "the watcher to stop it")
+
+
+def test_a_full_disk_does_not_forget_that_the_pattern_has_found_it(fleet, server):
+    require("tmux")
+    bot, other = Bot(server, "bot"), Bot(server, "other")
+    for one in (bot, other):
+        server.run(["tmux", "new", "-d", one.command])
+        one.wait_for()
+    switch = switch_of(fleet, bot, keys={"process": f"{bot.command}$"}, watch=False)
+    with server.fill_disk():
+        switch.halt(2)
+    succeeded(switch.halt(2))
+    assert (bot.books, len(other.books)) == ([], 1)
