@@ -3,19 +3,38 @@
     python -m benchmarks.venues [--servers N] [--rounds N]
 
 Run it as root. The venue is the tests' local stand-in for Binance. Exit 1 if, cold or armed, the
-median time to the last death with a venue is above the slowest round with none.
+median time to the last death with a venue is above the slowest round with none, or if a cold halt's first
+cancel does not come 20% sooner than that of a bare ccxt script.
 """
 
 import argparse
 import contextlib
 import statistics
+import subprocess
 import sys
 import time
 
 from benchmarks.stage import COMMAND, staged, verdict
-from tests.exchanges import ENVIRONMENT, Binance
+from tests.exchanges import ENVIRONMENT, KEY, SECRET, Binance
 
 CASES = ("none", "healthy", "hanging")
+BARE = f"""
+import re, sys, ccxt
+venue = ccxt.binanceusdm({{"apiKey": "{KEY}", "secret": "{SECRET}", "options": {{"fetchCurrencies": False}}}})
+urls = venue.urls["api"]
+urls.update({{name: re.sub("https://[^/]+", sys.argv[1], url) for name, url in urls.items()}})
+venue.load_markets()
+venue.cancel_all_orders("BTC/USDT:USDT")
+"""
+
+
+def bare_script():
+    """Seconds to the first cancel of a script that already knows which market has the order."""
+    with Binance() as venue:
+        venue.place("BTC")
+        began = time.time()
+        subprocess.run([sys.executable, "-c", BARE, venue.url], check=True)
+        return venue.first_cancel_at - began
 
 
 def lap(stage, controller, venue, hanging):
@@ -68,6 +87,10 @@ def main():
                     f"{mode}, a venue delays no signal", figure, max(middle.values()) <= max(deaths["none"])
                 )
             )
+            if mode == "cold":
+                bare = statistics.median(bare_script() for _ in range(options.rounds))
+                figure = f"{cancel:.3f} s against {bare:.3f} s"
+                met.append(verdict("cold, 20% sooner than a bare ccxt script", figure, cancel <= 0.8 * bare))
     return int(not all(met))
 
 

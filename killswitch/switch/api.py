@@ -239,7 +239,6 @@ class KillSwitch:
         try:
             await halting.run(wait)
         finally:
-            halting.signalled.set()
             if venues and not self._venues:
                 with contextlib.suppress(Exception):
                     await venues.close()

@@ -1,7 +1,6 @@
 """Runs a halt's plan: every server at once, and the controller's own steps around them."""
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     from killswitch.actions.venues import Venues
 
 _INTERRUPTED = "interrupted before it reported; a server that has the script finishes by itself"
-_QUIET = 1.0
-"""When no further server has signalled for this long, the rest are taken to be out of reach."""
 _LAST_CHANCE = 1.0
 _RETRY_PAUSE = 1.0
 _WITNESSES = 3
@@ -45,13 +42,9 @@ class HaltRun:
         self._context, self.halt, self._plan, self._table, self._venues = context, halt, plan, table, venues
         self._record, self._asks, self._now = encode_record(halt), ids_by_server(active), now
         self.folders: dict[str, StateFolder] = {}
-        self.signalled = asyncio.Event()
-        """Set once the signals are out, so that slow imports cannot delay them."""
         self._released = False
         self._unfenced: set[str] = set()
         self._tokens_due = asyncio.Event()
-        self._unsignalled = {server.server.name for server in plan.servers}
-        self._last_signal = 0.0
         self._revoking: list[asyncio.Future[None]] = []
 
     async def run(self, wait: bool) -> None:
@@ -129,9 +122,7 @@ class HaltRun:
         before = [step for step in hooks if self._context.inventory.hooks[step.name].when == "before"]
         traders: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
         self._tokens_due.clear()
-        self._last_signal = asyncio.get_running_loop().time()
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._watch_signals())
             for step in (step for step in actions if step.kind is Kind.VENUE):
                 group.create_task(self._act(step, functools.partial(self._cancel, step.name, traders)))
             await asyncio.gather(*map(self._hook, before))
@@ -159,13 +150,11 @@ class HaltRun:
         finally:
             timer.cancel()
         self._tokens_due.set()
-        self.signalled.set()
 
     async def _stop_server(self, plan: ServerPlan) -> None:
         name = plan.server.name
         encoded = EncodedHalt(self.halt, self._record, self._asks.get(name, ()), self._now)
-        stopped = await stop_server(self._context, encoded, plan, self._table, lambda: self._heard(name))
-        self._heard(name)
+        stopped = await stop_server(self._context, encoded, plan, self._table)
         self._released |= stopped.released
         if stopped.folder:
             self.folders[name] = stopped.folder
@@ -190,21 +179,6 @@ class HaltRun:
             elif unverified.name in at_large:  # One that was not found there is probably running elsewhere.
                 self._table.put(replace(unverified, status=Status.DONE, held=False, detail=detail, elapsed=0))
                 self._table.forget_members(unverified, ())
-
-    def _heard(self, server: str) -> None:
-        if server in self._unsignalled:
-            self._unsignalled.remove(server)
-            self._last_signal = asyncio.get_running_loop().time()
-        if not self._unsignalled:
-            self.signalled.set()
-
-    async def _watch_signals(self) -> None:
-        clock = asyncio.get_running_loop().time
-        while not self.signalled.is_set() and clock() < self._last_signal + _QUIET:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(self._last_signal + _QUIET):
-                    await self.signalled.wait()
-        self.signalled.set()
 
     def _traders_at_large(self) -> list[str]:
         daemons = self._context.inventory.daemons
@@ -234,9 +208,7 @@ class HaltRun:
 
     async def _cancel(self, name: str, traders: "asyncio.Future[list[str]]") -> Step:
         assert self._venues is not None
-        return await self._venues.cancel(
-            self._context.inventory.venues[name], self.halt, self.signalled, traders
-        )
+        return await self._venues.cancel(self._context.inventory.venues[name], self.halt, traders)
 
     async def _revoke(self, name: str) -> Step:
         from killswitch.actions import registries
@@ -276,12 +248,11 @@ async def stop_server(
     encoded: EncodedHalt,
     plan: ServerPlan,
     table: StepTable,
-    on_signalled: Callable[[], object] = tuple,
 ) -> ServerResult:
     """Run the halt's script there, and put a verdict for each of its steps on the table."""
     server = plan.server
     targets = [*(context.targets[daemon.name] for daemon in plan.daemons), *map(Target.of, plan.env_files)]
-    listener = _HaltEvents(context, encoded.halt, plan, targets, table, on_signalled)
+    listener = _HaltEvents(context, encoded.halt, plan, targets, table)
     try:
         job = jobs.halt_job(
             context.site(server), encoded.halt, encoded.record, targets, plan.gated, encoded.ask, encoded.now
@@ -309,9 +280,8 @@ class _HaltEvents:
         plan: ServerPlan,
         targets: Sequence[Target],
         table: StepTable,
-        on_signalled: Callable[[], object],
     ) -> None:
-        self._context, self._halt, self._plan, self._on_signalled = context, halt, plan, on_signalled
+        self._context, self._halt, self._plan = context, halt, plan
         self._targets = {str(n): target for n, target in enumerate(targets)}
         self._unsaved: dict[str, tuple[Fact, ...]] = {}
         self.verdicts = Verdicts(plan.server, list(plan.steps()), table)
@@ -323,7 +293,6 @@ class _HaltEvents:
         target = self._targets.get(first)
         if event.name == "step":
             self.verdicts.take(event)
-            self._on_signalled()
         elif event.name == "member":
             self.verdicts.take_member(event)
         elif event.name == "target" and (noted := Target.from_note(event.padded(2)[1])):

@@ -1,4 +1,4 @@
-"""Local stand-ins for the order routes of Alpaca, Kraken and Binance, for the real ccxt client."""
+"""Local stand-ins for the order routes of each described venue, for the real ccxt client."""
 
 from tests.exchanges.alpaca import Alpaca
 from tests.exchanges.binance import Binance

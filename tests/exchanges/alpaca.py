@@ -12,6 +12,7 @@ class Alpaca(StandIn):
     ccxt = "alpaca"
     listing = "GET /v2/orders"
     cancels = "DELETE"
+    page = 500
     shares = ("AAPL", "BRK.B")
 
     def __init__(self):
@@ -77,7 +78,7 @@ def _order(order):
         "order_class": "simple",
         "order_type": _TYPES[order.kind],
         "type": _TYPES[order.kind],
-        "qty": "1",
+        "qty": str(order.size),
         "filled_qty": "0",
         "limit_price": "100",
         "stop_price": "90" if order.kind == "stop" else None,

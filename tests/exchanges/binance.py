@@ -1,101 +1,141 @@
-"""Binance's USD-M futures: conditional orders in a book apart, and every cancel by symbol.
-
-It has the spot and cross-margin order routes too, for the `binance` client that covers all three.
-"""
+"""Binance: a list for each type of account, and others for conditional and timed orders."""
 
 import hmac
-import json
 
 from tests.exchanges.stand_in import KEY, SECRET, StandIn
 
 _TYPES = {"stop": "STOP_MARKET", "trailing": "TRAILING_STOP_MARKET", "take-profit": "TAKE_PROFIT_MARKET"}
-_ROOTS = {"/fapi/v1/": "futures", "/fapi/v3/": "futures", "/api/v3/": "spot", "/sapi/v1/margin/": "margin"}
-_UNKNOWN = {"code": -2011, "msg": "Unknown order sent."}
+# Each list's route, and the route and key of its cancel.
+_LISTS = {
+    "spot": ("/api/v3/openOrders", "/api/v3/order", "orderId"),
+    "spot twap": ("/sapi/v1/algo/spot/openOrders", "/sapi/v1/algo/spot/order", "algoId"),
+    "margin": ("/sapi/v1/margin/openOrders", "/sapi/v1/margin/order", "orderId"),
+    "isolated": ("/sapi/v1/margin/openOrders", "/sapi/v1/margin/order", "orderId"),
+    "usdm": ("/fapi/v1/openOrders", "/fapi/v1/order", "orderId"),
+    "usdm algo": ("/fapi/v1/openAlgoOrders", "/fapi/v1/algoOrder", "algoId"),
+    "usdm twap": ("/sapi/v1/algo/futures/openOrders", "/sapi/v1/algo/futures/order", "algoId"),
+    "coinm": ("/dapi/v1/openOrders", "/dapi/v1/order", "orderId"),
+    "coinm algo": ("/dapi/v1/openAlgoOrders", "/dapi/v1/algoOrder", "algoId"),
+    "options": ("/eapi/v1/openOrders", "/eapi/v1/order", "orderId"),
+    "stocks": ("/sapi/v1/equity/order/open-orders", "/sapi/v1/equity/order/cancel", "orderId"),
+    "portfolio margin": ("/papi/v1/margin/openOrders", "/papi/v1/margin/order", "orderId"),
+    "portfolio um": ("/papi/v1/um/openOrders", "/papi/v1/um/order", "orderId"),
+    "portfolio um algo": ("/papi/v1/um/algo/openAlgoOrders", "/papi/v1/um/algo/order", "algoId"),
+    "portfolio cm": ("/papi/v1/cm/openOrders", "/papi/v1/cm/order", "orderId"),
+    "portfolio cm algo": (
+        "/papi/v1/cm/conditional/openOrders",
+        "/papi/v1/cm/conditional/order",
+        "strategyId",
+    ),
+}
+_CLEARS = {"/api/v3/openOrders": "spot", "/fapi/v1/allOpenOrders": "usdm", "/dapi/v1/allOpenOrders": "coinm"}
+_REPLIES = {
+    "gone": (400, {"code": -2011, "msg": "Unknown order sent."}),
+    "refused": (400, {"code": -1102, "msg": "Cancel rejected."}),
+    "cancelled": (200, {"status": "CANCELED"}),
+}
 
 
 class Binance(StandIn):
-    """`place(account="spot")` or `"margin"` rests an order outside futures."""
+    """An order rests in USD-M futures, unless `book` names another list."""
 
-    ccxt = "binanceusdm"
-    listing = "GET .*/openOrders"
-    cancels = "DELETE"
+    ccxt, listing, cancels, usual = "binanceusdm", "GET /fapi/v1/openOrders", "DELETE", "usdm"
+    every_kind = ({}, {"kind": "stop"}, {"book": "usdm twap"})
 
     def __init__(self):
         super().__init__()
         self.coins = {coin: f"{coin}USDT" for coin in ("BTC", "ETH", "ETHFI", "1000PEPE")}
-
-    def new_id(self, number):
-        return str(number)
+        self.enabled = {}
 
     def answer(self, request):
-        root, _, route = request.path.rpartition("/")
-        if (account := _ROOTS.get(root + "/")) is None:
-            return None
-        if route == "exchangeInfo":
-            return 200, {"symbols": [_market(coin, account) for coin in self.coins]}
-        signed, _, signature = request.query.rpartition("&signature=")
+        params, root = request.params, request.path.split("/")[1]
+        if request.path.endswith("exchangeInfo"):
+            markets = [] if root == "eapi" else [_market(coin, root) for coin in self.coins]
+            return 200, {"optionSymbols" if root == "eapi" else "symbols": markets}
+        signed, _, signature = (request.query or request.body).rpartition("&signature=")
         if request.headers["X-MBX-APIKEY"] != KEY:
             return 401, {"code": -2015, "msg": "Invalid API-key, IP, or permissions for action."}
         if signature != hmac.new(SECRET.encode(), signed.encode(), "sha256").hexdigest():
             return 400, {"code": -1022, "msg": "Signature for this request is not valid."}
-        book = self._book(account, "algo" in route.lower(), request.params.get("symbol"))
-        return self._private(f"{request.method} {route}", request.params, book)
+        if not self.is_timely(
+            params["timestamp"], ahead=1, behind=int(params.get("recvWindow", 5000)) / 1000
+        ):
+            return 400, {"code": -1021, "msg": "Timestamp for this request is outside of the recvWindow."}
+        return self._account(request, root) or self._orders(request, params)
 
-    def _book(self, account, algo, symbol):
-        here = (one for one in self.resting() if one.extra.get("account", "futures") == account)
-        return {one.id: one for one in here if _is_algo(one) == algo and symbol in (None, one.symbol)}
+    def _account(self, request, root):
+        if request.path.endswith("positionRisk"):
+            held = self.positions.items() if root == "fapi" else ()
+            return 200, [_position(symbol, size) for symbol, size in held]
+        if request.path == "/sapi/v1/margin/isolated/account":
+            return 200, {"assets": [{"symbol": symbol} for symbol in self.coins.values()]}
+        return {"/sapi/v1/account/info": (200, self.enabled), "/fapi/v1/leverageBracket": (200, [])}.get(
+            request.path
+        )
 
-    def _private(self, route, params, book):
-        match route:
-            case "GET openOrders" | "GET openAlgoOrders":
-                return 200, [_order(order) for order in book.values()]
-            case "GET positionRisk":
-                return 200, [_position(symbol, size) for symbol, size in self.positions.items()]
-            case "GET leverageBracket":
-                return 200, []
-            case "DELETE order" | "DELETE algoOrder":
-                answer = self._cancel_one(book.get(params.get("orderId") or params["algoId"]))
-                return 400 if "code" in answer else 200, answer
-            case "DELETE batchOrders" if len(ids := json.loads(params["orderidlist"])) <= 10:
-                return 200, [self._cancel_one(book.get(str(one))) for one in ids]
-            case "DELETE allOpenOrders" if "symbol" in params:
-                for order in book.values():
-                    self.cancel(order)
-                return 200, {"code": 200, "msg": "The operation of cancel all open order is done."}
+    def _book(self, order):
+        book = order.book or self.usual
+        return f"{book} algo" if book in ("usdm", "coinm") and order.kind != "limit" else book
+
+    def _orders(self, request, params):
+        for book, (listing, cancel, key) in _LISTS.items():
+            if (book == "isolated") != (params.get("isIsolated") == "TRUE"):
+                continue
+            here = self.newest(
+                lambda one, book=book: self._book(one) == book and params.get("symbol") in (None, one.symbol)
+            )[::-1]
+            if request.line == f"GET {listing}" and (book != "isolated" or "symbol" in params):
+                rows = [_order(one, book, key) for one in here]
+                return 200, {"total": len(rows), "orders": rows} if "twap" in book else rows
+            if request.path == cancel and request.method != "GET":
+                return _REPLIES[self.outcome(next((one for one in here if one.id == params[key]), None))]
+            if request.method == "DELETE" and _CLEARS.get(request.path) == book and "symbol" in params:
+                return 200, [{"orderId": int(one.id)} for one in here if self.cancel(one)]
         return None
 
-    def _cancel_one(self, order):
-        if self.cancel(order):
-            return {**_order(order), "status": "CANCELED"}
-        return {"code": -1102, "msg": "Cancel rejected."} if order and order.status == "open" else _UNKNOWN
+
+class WholeBinance(Binance):
+    ccxt = "binance"
+    every_kind = tuple(
+        {"book": book, "symbol": "BTCUSD_PERP" if "cm" in book or "coinm" in book else "BTC"}
+        for book in _LISTS
+    )
 
 
-def _is_algo(order):
-    return order.kind != "limit" and "account" not in order.extra
+class BinanceUs(Binance):
+    ccxt, usual, listing = "binanceus", "spot", "GET /api/v3/openOrders"
+    every_kind = ({}, {"kind": "stop"})
+
+    def answer(self, request):
+        return super().answer(request) if request.path.startswith("/api/") else None
 
 
-def _market(coin, account):
+def _market(coin, root):
     market = {"symbol": f"{coin}USDT", "baseAsset": coin, "quoteAsset": "USDT", "status": "TRADING"}
     contract = {"contractType": "PERPETUAL", "marginAsset": "USDT", "deliveryDate": 4133404800000}
-    return market | contract if account == "futures" else market
+    inverse = {
+        "symbol": f"{coin}USD_PERP",
+        "quoteAsset": "USD",
+        "marginAsset": coin,
+        "contractStatus": "TRADING",
+    }
+    return market | {"api": {}, "fapi": contract, "dapi": contract | inverse}[root]
 
 
-def _order(order):
+def _order(order, book, key):
     common = {
         "symbol": order.symbol,
         "side": order.side.upper(),
-        "price": "100",
+        key: int(order.id),
         "time": int(order.at * 1000),
     }
-    plain = {"orderId": int(order.id), "status": "NEW", "origQty": "1", "executedQty": "0"}
-    if "account" in order.extra:
+    if book in ("spot", "margin", "isolated"):
         kind = "STOP_LOSS_LIMIT" if order.kind == "stop" else "LIMIT"
-        return {**common, **plain, "type": kind, "orderListId": -1, **order.extra}
+        return {**common, "origQty": str(order.size), "type": kind, "orderListId": -1, **order.extra}
     common |= {"positionSide": "BOTH", "reduceOnly": False, "closePosition": False, **order.extra}
-    if _is_algo(order):
-        algo = {"algoId": int(order.id), "algoType": "CONDITIONAL", "algoStatus": "NEW", "quantity": "1"}
-        return {**common, **algo, "orderType": _TYPES[order.kind], "triggerPrice": "90"}
-    return {**common, **plain, "type": "LIMIT", "origType": "LIMIT", "stopPrice": "0"}
+    if "algo" in book:
+        return {**common, "quantity": str(order.size), "orderType": _TYPES.get(order.kind, "STOP")}
+    return {**common, "origQty": str(order.size), "type": "LIMIT"}
 
 
 def _position(symbol, size):

@@ -92,7 +92,7 @@ def _order(order):
         "price2": "0",
     }
     description |= {"leverage": order.extra.get("leverage", "none"), "order": words}
-    figures = {"opentm": order.at, "vol": "1.00000000", "vol_exec": "0.00000000", "oflags": "fciq"}
+    figures = {"opentm": order.at, "vol": str(order.size), "vol_exec": "0.00000000", "oflags": "fciq"}
     return {"status": _STATUSES[order.status], "descr": description, **figures, **order.extra}
 
 

@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 KEY = "stand-in-key-7f3a"
 SECRET = base64.b64encode(b"stand-in-secret-91c2").decode()
+PASSWORD = "stand-in-passphrase"
 ENVIRONMENT = {"VENUE_KEY": KEY, "VENUE_SECRET": SECRET}
 
 
@@ -30,6 +31,9 @@ class Order:
     extra: dict = field(default_factory=dict)
     """Fields in the venue's own words, such as reduceOnly."""
     at: float = 0.0
+    book: str = ""
+    """Which of the venue's lists has it, where that does not follow from the rest."""
+    size: float = 1
 
 
 @dataclass
@@ -43,16 +47,29 @@ class Request:
 
     @property
     def line(self):
-        return f"{self.method} {self.path}"
+        """Where one path serves everything, the body's type is added."""
+        kind = self.params.get("type", "") if self.path == "/info" else ""
+        return f"{self.method} {self.path} {kind}".strip()
 
     @property
     def params(self):
-        form = json.loads(self.body) if self.body.startswith("{") else dict(parse_qsl(self.body))
-        return dict(parse_qsl(self.query)) | form
+        form = json.loads(self.body) if self.body.startswith(("{", "[")) else dict(parse_qsl(self.body))
+        return dict(parse_qsl(self.query)) | (form if isinstance(form, dict) else {"list": form})
+
+    @property
+    def target(self):
+        return self.path + (f"?{self.query}" if self.query else "")
 
 
 class StandIn:
-    """Use it as a context manager. Subclasses give `ccxt`, `coins`, `new_id` and `answer`."""
+    """Use it as a context manager. Subclasses give `ccxt`, `coins` and `answer`.
+
+    `every_kind` has the arguments of `place` for each list that the venue keeps.
+    """
+
+    every_kind = ({}, {"kind": "stop"})
+    page = 100
+    credentials = (("apiKey", KEY), ("secret", SECRET))
 
     def __init__(self):
         self.orders = {}
@@ -60,6 +77,8 @@ class StandIn:
         """The venue's symbol to a size, negative when short."""
         self.requests = []
         self.first_cancel_at = None
+        self.skew = 0.0
+        """How far its clock is ahead of the controller's."""
         self._rules = []
         self._numbers = itertools.count(1001)
         self._lock = threading.RLock()
@@ -82,16 +101,42 @@ class StandIn:
         secrets = {"api_key": "${VENUE_KEY}", "secret": "${VENUE_SECRET}"}
         return {"ccxt": self.ccxt, **secrets, "orders": orders, "url": self.url, **keys}
 
-    def place(self, symbol="BTC", side="buy", kind="limit", on_cancel="cancel", **extra):
+    def place(self, symbol="BTC", side="buy", kind="limit", on_cancel="cancel", book="", size=1, **extra):
         """Rest an order and return its id. `symbol` is a key of `coins`, or the venue's own symbol."""
         with self._lock:
             number = next(self._numbers)
             symbol = self.coins.get(symbol, symbol)
             order = Order(
-                self.new_id(number), symbol, side, kind, "open", on_cancel, extra, 1.8e9 + number / 2e3
+                self.new_id(number),
+                symbol,
+                side,
+                kind,
+                "open",
+                on_cancel,
+                extra,
+                1.8e9 + number / 2e3,
+                book,
+                size,
             )
             self.orders[order.id] = order
         return order.id
+
+    def new_id(self, number):
+        return str(number)
+
+    def is_timely(self, milliseconds, ahead=30, behind=30):
+        return -behind <= float(milliseconds) / 1000 - time.time() - self.skew < ahead
+
+    def newest(self, wanted, before=None):
+        """The resting orders that `wanted` passes, newest first, from below an id."""
+        found = [one for one in self.resting() if wanted(one) and (not before or int(one.id) < int(before))]
+        return found[::-1]
+
+    def outcome(self, order):
+        """`cancelled`, `refused` or `gone`."""
+        return (
+            "cancelled" if self.cancel(order) else "refused" if order and order.status == "open" else "gone"
+        )
 
     def hold(self, symbol, size):
         self.positions[self.coins.get(symbol, symbol)] = size
@@ -169,8 +214,10 @@ class _Handler(BaseHTTPRequestHandler):
         data = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         kind = "text/html" if isinstance(answer, str) else "application/json"
         with contextlib.suppress(ConnectionError):
-            self.send_response(status)
-            for name, value in {"Content-Type": kind, "Content-Length": len(data), **dict(*headers)}.items():
+            self.send_response_only(status)
+            date = self.date_time_string(time.time() + self.server.stand_in.skew)
+            usual = {"Content-Type": kind, "Content-Length": len(data), "Date": date}
+            for name, value in {**usual, **dict(*headers)}.items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(data)

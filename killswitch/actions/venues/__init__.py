@@ -22,6 +22,7 @@ from killswitch.actions.venues.orders import Account
 from killswitch.inventory import Inventory, MissingSecret, Secret
 from killswitch.inventory.sections.actions import Venue
 from killswitch.model import Halt, Kind, Level, Status, Step
+from killswitch.paths import state_root
 from killswitch.text import printable, seconds
 
 __all__ = ["Venues", "problems"]
@@ -33,9 +34,18 @@ SILENCE = 30.0
 """How long a worker may say nothing. It has to cover loading ccxt on a machine under load."""
 LINE_LIMIT = 1 << 26
 
-WORKER_PROGRAM = (
-    "import asyncio; from killswitch.actions.venues.worker_process import main; asyncio.run(main())"
-)
+# ccxt's packages import all of its hundred venues, which is most of its loading. So the worker puts empty
+# packages in their place, and imports only the venues that it is asked about.
+WORKER_PROGRAM = """
+import asyncio, importlib.util, sys
+for name in ("ccxt", "ccxt.async_support"):
+    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+from ccxt.base import errors, exchange
+vars(sys.modules["ccxt"]).update({name: getattr(errors, name) for name in errors.__all__})
+sys.modules["ccxt"].Exchange = exchange.Exchange
+from killswitch.actions.venues.worker_process import main
+asyncio.run(main())
+"""
 
 
 class Venues:
@@ -60,14 +70,10 @@ class Venues:
         )
         return [f"venue {step.name}: {step.detail}" for step in steps if not step.ok]
 
-    async def cancel(
-        self, venue: Venue, halt: Halt, signalled: asyncio.Event, traders: "asyncio.Future[list[str]]"
-    ) -> Step:
+    async def cancel(self, venue: Venue, halt: Halt, traders: "asyncio.Future[list[str]]") -> Step:
         """Cancel now, again once `traders` names those not verified down, and read the books back."""
         began = time.monotonic()
         self._need_credentials()
-        if not (self._worker and self._worker.usable):
-            await signalled.wait()  # Loading ccxt would compete with the signals for the processor.
         accounts = (one for name, one in self._accounts.items() if name != venue.name)
         request = {
             "do": "cancel",
@@ -129,7 +135,7 @@ def _problem(account: Account | str) -> str:
     if isinstance(account, str):
         return account
     try:
-        from killswitch.actions.venues.exchanges import connect
+        from killswitch.actions.venues.described import connect
 
         connect(account)
     except Exception as error:
@@ -141,6 +147,7 @@ def _account(venue: Venue, inventory: Inventory) -> Account | str:
     """The venue with its keys read, or what is missing."""
     lacks = [] if importlib.util.find_spec("ccxt") else [_NO_CCXT]
     keys = {"apiKey": venue.api_key, "secret": venue.secret, "password": venue.password}
+    keys |= {"walletAddress": venue.wallet_address, "privateKey": venue.private_key}
     secrets = {key: secret for key, secret in keys.items() if secret}
     try:  # All at once, so that one message names every missing variable.
         Secret("".join(f"${{{name}}}" for secret in secrets.values() for name in secret.names)).reveal()
@@ -159,6 +166,8 @@ def _account(venue: Venue, inventory: Inventory) -> Account | str:
         symbols=list(venue.symbols),
         options=venue.options,
         url=venue.url,
+        books=[name.lower() for name in venue.books],
+        cache=os.path.join(state_root(), ".markets"),
     )
 
 

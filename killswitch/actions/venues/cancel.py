@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from killswitch.actions.venues.client import Batch, CancelReply, Exchange, VenueUnusable, may_pass
+from killswitch.actions.venues.client import VenueUnusable, may_pass
+from killswitch.actions.venues.exchange import Batch, CancelReply, Exchange
+from killswitch.actions.venues.markets import EVER
 from killswitch.actions.venues.orders import Book, MarketScope, Order, Position, Purpose
 from killswitch.model import Kind, Status, Step
 from killswitch.text import count, printable, seconds
@@ -37,8 +39,11 @@ class BookScan:
     kept: list[Order] = field(default_factory=list)
     others: list[Order] = field(default_factory=list)
     """Orders in markets that are out of scope."""
-    errors: list[Exception] = field(default_factory=list)
-    cut: bool = False
+    errors: list[tuple[str, Exception]] = field(default_factory=list)
+    """Each with the name of the book that it hides, if it is about one."""
+    cut: list[str] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    """The orders in each book that the account has, and that answered."""
 
 
 class Sweep:
@@ -62,6 +67,8 @@ class Sweep:
         self._refusals: Counter[Order] = Counter()
         self._comebacks = 0
         self._named = False
+        self._unloaded: dict[str, Exception] = {}
+        """The lists of markets that could not be had in this pass."""
         self._disturbed = self._progressed = self.began
 
     async def run(self) -> None:
@@ -82,26 +89,33 @@ class Sweep:
             work.cancel()
 
     async def survey(self, *, act: bool) -> BookScan:
-        """List every book, and with `act` cancel what each shows before going on to the next."""
+        """List every book, and with `act` cancel what each shows as soon as it has answered."""
         look = BookScan(final=self.traders.done())
-        for book in await self._books(look):
-            doomed = await self._sort(book, look)
-            if act:
-                await self._cancel(doomed)
+        self._unloaded = {}
+        books = sorted(await self._books(look), key=lambda book: book.conditional)
+        # An order that triggers moves to a plain list, so a pass that may be the proof reads those last.
+        waves = [[book for book in books if book.conditional is which] for which in (True, False)]
+        proves = not act or (look.final and look.began >= self._disturbed + self.account.settle)
+        for wave in waves if proves else [books]:
+            await asyncio.gather(*(self._sweep_book(book, look, act) for book in wave))
+        await self._check_names(look)
+        if not (look.counts or look.errors or self.unknown):
+            look.errors.append(("", VenueUnusable("it has no book to look in; check `books` and `options`")))
         # Until the other orders are gone, a fill may yet open the position that a stop is there for.
         if look.final and not (act and (look.doomed or look.errors)):
             doomed = await self._entry_stops(look)
-            if act:
-                await self._cancel(doomed)
+            for book in dict.fromkeys(order.book for order in doomed) if act else ():
+                await self._cancel([order for order in doomed if order.book is book])
         if act and look.errors and self.scope.whole and not self.account.keep_protective:
             with contextlib.suppress(Exception):  # The listing's error is the one to report.
                 self.unseen += await self.exchange.cancel_unseen()
         self.look = look
         return look
 
-    async def positions(self) -> list[Position] | None:
+    async def positions(self, look: BookScan) -> list[Position] | None:
         """The positions in scope, or None where they cannot be listed."""
-        found = await self.exchange.positions(self.scope)
+        await self._load(self.exchange.market_types())
+        found = await self.exchange.positions(look.counts)
         return found and [position for position in found if self.scope.holds(position.market)]
 
     def outlived_cancel(self, order: Order) -> bool:
@@ -115,7 +129,7 @@ class Sweep:
             if not look.final:
                 await asyncio.wait([self.traders], timeout=_WHILE_WAITING)
                 continue
-            if look.doomed or look.errors:
+            if look.doomed or any(may_pass(error) for _, error in look.errors):
                 self._disturbed = time.monotonic()
             self._comebacks += len(self.seen) > before and not look.cut
             self.comes_back = self._comebacks >= _COMEBACKS
@@ -124,48 +138,84 @@ class Sweep:
             await asyncio.sleep(max(self._disturbed + self.account.settle - time.monotonic(), LEAST_PAUSE))
 
     def _is_over(self, look: BookScan) -> bool:
-        if look.doomed or look.errors:
-            stuck = all(self._refusals[order] >= _REFUSALS for order in look.doomed)
-            return stuck and not any(map(may_pass, look.errors))
+        if any(may_pass(error) for _, error in look.errors):
+            return False
+        if look.doomed or not look.counts:
+            return all(self._refusals[order] >= _REFUSALS for order in look.doomed)
         # An order can still be on its way from a bot that has died, or from one that its gate spared.
         return look.began >= self._disturbed + self.account.settle
 
     async def _books(self, look: BookScan) -> list[Book]:
         try:
-            await self.exchange.load_markets()
-            if not self._named and await self._unknown_names():
-                await self.exchange.load_markets(since=self.began)  # It may have been listed since.
-                self.unknown = await self._unknown_names()
-            self._named = True
+            return await self.exchange.books(self.scope)
         except Exception as error:
-            look.errors.append(error)
-        books = self.exchange.books(self.scope) if self.exchange.has_markets() else []
-        if not (books or look.errors or self.unknown):
-            look.errors.append(
-                VenueUnusable("it lists no markets, so there is nowhere to look; check `options`")
-            )
-        return books
+            look.errors.append(("", error))
+            return []
 
-    async def _unknown_names(self) -> list[str]:
-        names = (*self.scope.symbols, *self.scope.assets)
-        return [name for name in names if not await self.exchange.knows(name)]
+    async def _load(self, kinds: Sequence[str], since: float = EVER) -> None:
+        async def load(kind: str) -> None:
+            try:
+                await self.exchange.markets.load(kind, since)
+            except Exception as error:
+                self._unloaded[kind] = error
 
-    async def _sort(self, book: Book, look: BookScan) -> list[Order]:
+        await asyncio.gather(*(load(kind) for kind in kinds if kind not in self._unloaded))
+
+    async def _check_names(self, look: BookScan) -> None:
+        """A name that no stored list has may have been listed since."""
+        unknown = [] if self._named else [*self.scope.symbols, *self.scope.assets]
+        try:
+            for since in (EVER, self.began):
+                await self._load(self.exchange.market_types() if unknown else (), since)
+                unknown = [name for name in unknown if not await self.exchange.knows(name)]
+        except Exception as error:
+            self._unloaded["a name"] = error
+        if unknown and self._unloaded:
+            look.errors += [("", error) for error in self._unloaded.values()]
+        elif not self._named:
+            self.unknown, self._named = unknown, True
+
+    async def _name_markets(self, orders: Sequence[Order], book: Book) -> Exception | None:
+        """Give each order its market. Returns why that is not known of some, if a list of markets failed."""
+        for since in (EVER, self.began):
+            if strange := [order for order in orders if not order.market.known]:
+                await self._load(book.markets, since)
+            for order in strange:
+                order.market = self.exchange.market(order.market_id, book)
+        failures = (self._unloaded[kind] for kind in book.markets if kind in self._unloaded)
+        return None if all(order.market.known for order in orders) else next(failures, None)
+
+    async def _sweep_book(self, book: Book, look: BookScan, act: bool) -> None:
         try:
             listing = await self.exchange.list_book(book, self.scope)
-            strange = any(not order.market.known for order in listing.orders)
-            if strange and not self.exchange.has_markets(since=self.began):
-                await self.exchange.load_markets(since=self.began)
-                listing = await self.exchange.list_book(book, self.scope)
         except Exception as error:
-            look.errors.append(error)
-            return []
-        look.cut |= listing.cut
+            if not await self._is_outside_symbols(book):
+                look.errors.append((book.name, error))
+            return
+        if listing.absent:
+            return
+        # A halt of the whole account needs no names, so its cancels do not wait for them.
+        names_first = not self.scope.whole or self.exchange.cancels_by_market
+        if names_first and (nameless := await self._name_markets(listing.orders, book)):
+            look.errors.append((book.name, nameless))
+        look.cut += [book.name] * listing.cut
         sorted_before, doomed_before = {*look.doomed, *look.kept, *look.others}, len(look.doomed)
-        for order in listing.orders:
-            if order not in sorted_before:  # On some venues, books overlap.
-                self._pile(order, look).append(order)
-        return look.doomed[doomed_before:]
+        new = [
+            order for order in dict.fromkeys(listing.orders) if order not in sorted_before
+        ]  # Lists overlap.
+        look.counts[book.name] += len(new)
+        for order in new:
+            self._pile(order, look).append(order)
+        if act:
+            await self._cancel(look.doomed[doomed_before:])
+        await self._name_markets(new, book)
+
+    async def _is_outside_symbols(self, book: Book) -> bool:
+        await self._load(book.markets if self.scope.symbols else ())
+        markets = (
+            self.exchange.markets.of(book.markets) if self._unloaded.keys().isdisjoint(book.markets) else []
+        )
+        return bool(markets) and not any(map(self.scope.allows, markets))
 
     def _pile(self, order: Order, look: BookScan) -> list[Order]:
         if not self.scope.holds(order.market):
@@ -174,18 +224,25 @@ class Sweep:
         return look.kept if self.account.keep_protective and protects else look.doomed
 
     async def _entry_stops(self, look: BookScan) -> list[Order]:
-        """Move the stops that guard no position from `kept` to `doomed`."""
+        """Move the stops that could do more than close a position from `kept` to `doomed`."""
         stops = [order for order in look.kept if order.purpose is Purpose.STOP]
         if not stops:
             return []
         try:
-            held = await self.exchange.positions(self.scope, sorted({stop.market.symbol for stop in stops}))
+            symbols = sorted({stop.market.symbol for stop in stops})
+            held = await self.exchange.positions({stop.book.name for stop in stops}, symbols)
         except Exception as error:
-            look.errors.append(error)
+            look.errors.append(("", error))
             return []
-        if held is None:
-            return []
-        entries = [stop for stop in stops if not any(position.is_guarded_by(stop) for position in held)]
+        left, entries = {position: position.size for position in held or ()}, []
+        for stop in sorted(stops, key=lambda stop: (-stop.size, stop.id)):
+            guarded = (
+                one for one in left if one.is_guarded_by(stop) and stop.size <= left[one] + one.size * 1e-9
+            )
+            if position := next(guarded, None):
+                left[position] -= stop.size
+            else:
+                entries.append(stop)
         look.kept = [order for order in look.kept if order not in entries]
         look.doomed += entries
         return entries
@@ -250,6 +307,8 @@ async def rehearsal_step(sweep: Sweep, look: BookScan) -> Step:
     """The verdict on a look that cancelled nothing."""
     doubts = [*_blind_spots(sweep, look), *await _names(sweep, look, ())]
     words = [] if look.errors else [f"would cancel {count(len(look.doomed), 'order')}"]
+    if books := [f"{one['name']} {one['orders']}" for one in _books(look) if one["listed"]]:
+        words.append(f"orders in each book: {', '.join(books)}")
     return await _step(sweep, look, doubts, words, {"open": look.doomed}, Status.DONE)
 
 
@@ -267,7 +326,8 @@ async def _step(
     data["counts"] = {key: len(pile) for key, pile in piles.items()}
     positions, about_positions = await _positions(sweep, look)
     data["positions"] = positions and [position.to_dict() for position in positions]
-    data["may_place_more"], data["tested"] = sweep.traders.result(), sweep.exchange.tested
+    data["may_place_more"], data["tested"] = sweep.traders.result(), sweep.exchange.described
+    data["books"] = _books(look)
     notes = [*words, *_notes(sweep, look, outside), *about_positions]
     statuses = [status for status, _ in doubts]
     status = next((one for one in (Status.FAILED, Status.UNKNOWN) if one in statuses), otherwise)
@@ -280,20 +340,36 @@ def _open_orders(sweep: Sweep, look: BookScan) -> Iterator[Doubt]:
         yield Status.FAILED, "new orders keep appearing; something is still trading on this account"
     elif stuck := [order for order in look.doomed if sweep.outlived_cancel(order)]:
         reason = next((f" ({sweep.reasons[order]})" for order in stuck if order in sweep.reasons), "")
-        ids = _some([order.id for order in stuck])
+        ids = _some(sorted(order.id for order in stuck))
         yield Status.FAILED, f"{count(len(stuck), 'order')} would not cancel: {ids}{reason}"
     elif sweep.timed_out:
         yield Status.UNKNOWN, f"not confirmed in {seconds(sweep.account.timeout)}; assume orders are open"
 
 
+def _books(look: BookScan) -> list[dict[str, Any]]:
+    hidden = {*look.cut, *(name for name, _ in look.errors if name)}
+    names = sorted({*look.counts, *hidden})
+    return [{"name": name, "orders": look.counts[name], "listed": name not in hidden} for name in names]
+
+
 def _blind_spots(sweep: Sweep, look: BookScan) -> Iterator[Doubt]:
-    doubts = (
-        (Status.UNKNOWN if may_pass(error) else Status.FAILED, sweep.exchange.explain(error))
-        for error in look.errors
-    )
-    yield from dict.fromkeys(doubts)
+    """A refusal of every book is a failure. One of some books leaves it unknown whether they hold orders."""
+    causes: dict[tuple[Status, str, str], set[str]] = {}
+    for name, error in look.errors:
+        partial = bool(name and look.counts) and not may_pass(error)
+        status = Status.UNKNOWN if partial or may_pass(error) else Status.FAILED
+        remedy = "; if the account does not use that, name those that it does in `books`" * partial
+        causes.setdefault((status, sweep.exchange.explain(error), remedy), set()).update(filter(None, [name]))
+    for (status, cause, remedy), names in causes.items():
+        yield status, f"could not list {', '.join(sorted(names))}: {cause}{remedy}" if names else cause
     if look.cut:
-        yield Status.UNKNOWN, "its list of open orders was cut short; check the rest at the venue"
+        yield (
+            Status.UNKNOWN,
+            f"the list of {_some(sorted(set(look.cut)))} was cut short; check the rest at the venue",
+        )
+    if not (sweep.exchange.described or sweep.account.books):
+        remedy = "once a drill counts each kind that you use, vouch for it with `books`, as in [spot, swap]"
+        yield Status.UNKNOWN, f"{sweep.account.ccxt} is not described, so ccxt may leave orders out; {remedy}"
 
 
 async def _names(sweep: Sweep, look: BookScan, peers: Sequence[Exchange]) -> list[Doubt]:
@@ -337,7 +413,7 @@ async def _suspects(name: str, sweep: Sweep, look: BookScan, peers: Sequence[Exc
 async def _knows(peer: Exchange, name: str) -> bool:
     try:
         async with asyncio.timeout(peer.account.timeout):
-            await peer.load_markets()
+            await asyncio.gather(*map(peer.markets.load, peer.market_types()))
             return await peer.knows(name)
     except Exception:
         return False
@@ -348,7 +424,7 @@ async def _positions(sweep: Sweep, look: BookScan) -> tuple[list[Position] | Non
         return None, []
     try:
         async with asyncio.timeout(sweep.account.timeout / 2):
-            positions = await sweep.positions()
+            positions = await sweep.positions(look)
     except Exception as error:
         cause = "no answer" if isinstance(error, TimeoutError) else sweep.exchange.explain(error)
         return None, [f"positions not read ({cause})"]
@@ -368,8 +444,6 @@ def _notes(sweep: Sweep, look: BookScan, outside: list[Order]) -> Iterator[str]:
     alike = [one for one in look.others if any(map(one.market.resembles, sweep.scope.assets))]
     if alike and not sweep.unknown and not outside:
         yield f"left {_open_in(alike)}, which the halt does not name"
-    if not sweep.exchange.tested:
-        yield f"{sweep.account.ccxt} is untested: check it for kinds of order that ccxt does not list"
 
 
 def _open_in(orders: Sequence[Order]) -> str:

@@ -1,13 +1,15 @@
 """Accounts, orders and positions, whatever the venue, and which of them a halt is about."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from killswitch.assets import covers, normalise
 from killswitch.text import printable
+
+Raw = dict[str, Any]
 
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
 
@@ -28,6 +30,9 @@ class Account:
     symbols: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     url: str | None = None
+    books: list[str] = field(default_factory=list)
+    cache: str = ""
+    """The folder that keeps lists of markets, if there is one."""
 
     def scrub(self, text: str) -> str:
         """A venue's words as one short line, without credentials or signed query strings."""
@@ -44,6 +49,8 @@ class Market:
     aliases: tuple[str, ...] = ()
     known: bool = True
     """False for a bare id that the loaded list of markets lacks."""
+    number: str = ""
+    """What a venue that numbers its markets wants in a cancel."""
 
     def is_among(self, names: Iterable[str]) -> bool:
         """Whether one of `names`, which may be patterns, means this market."""
@@ -71,31 +78,64 @@ class Purpose(Enum):
     PROTECT = auto()
     """It can only reduce one."""
     STOP = auto()
-    """It protects a position on the other side, and without one it opens its own."""
+    """It protects a position on the other side, as far as that goes. Beyond that it opens its own."""
 
 
-@dataclass(frozen=True, slots=True)
-class Book:
-    """One list of open orders. A venue may keep one per market type and kind of order."""
+class Entry(NamedTuple):
+    """One row of a venue's list, in common words."""
 
-    where: dict[str, str] = field(default_factory=dict)
-    """ccxt parameters that choose the market type, when no symbol does."""
-    flags: dict[str, Any] = field(default_factory=dict)
-    """ccxt parameters that choose the kind of order, in a listing and in a cancel."""
-    page: int | None = None
-    per_symbol: bool = False
+    id: object
+    market_id: str
+    buys: bool
+    size: object = None
+    reduces: bool = False
+    """The venue will not let it add to a position."""
+    stop: bool = False
+    cash: bool = False
+    """It trades only what the account holds, with no borrowing."""
+    cancelling: bool = False
+
+    @property
+    def purpose(self) -> Purpose:
+        """An order protects only on evidence."""
+        if self.reduces or (self.stop and self.cash and not self.buys):
+            return Purpose.PROTECT
+        return Purpose.STOP if self.stop and not self.cash else Purpose.TRADE
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Order:
-    """An order that a venue listed as open."""
+    """An order that a venue listed as open. Its market is a bare id until the list of markets is in."""
 
     id: str
-    market: Market
-    buys: bool
-    purpose: Purpose
-    book: Book = field(compare=False)
-    cancelling: bool = field(default=False, compare=False)
+    market_id: str
+    series: str
+    """Two books may give out the same ids. Lists that overlap have the same series."""
+    buys: bool = field(compare=False)
+    size: float = field(compare=False)
+    purpose: Purpose = field(compare=False)
+    cancelling: bool = field(compare=False)
+    book: "Book" = field(compare=False, repr=False)
+    row: Raw = field(compare=False, repr=False)
+    market: Market = field(compare=False)
+
+    @classmethod
+    def of(cls, entry: Entry, book: "Book", row: Raw) -> "Order":
+        """A size that is not given is too large for any position."""
+        size = abs(float(str(entry.size or "inf"))) or float("inf")
+        market, series = Market(entry.market_id, known=False), f"{book.name} {book.series}"
+        return cls(
+            str(entry.id),
+            entry.market_id,
+            series,
+            entry.buys,
+            size,
+            entry.purpose,
+            entry.cancelling,
+            book,
+            row,
+            market,
+        )
 
     def to_dict(self) -> dict[str, str]:
         """The order in a step's data. Some venues number orders per symbol."""
@@ -112,11 +152,56 @@ class Position:
 
     def is_guarded_by(self, order: Order) -> bool:
         """Whether `order` would trade against it."""
-        return order.buys != self.long and normalise(order.market.symbol) == normalise(self.market.symbol)
+        return order.buys != self.long and order.market.symbol == self.market.symbol
 
     def to_dict(self) -> dict[str, Any]:
         """The position in a step's data."""
         return {"symbol": self.market.symbol, "side": "long" if self.long else "short", "size": self.size}
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """How a list is paged. `following` gets an answer, its rows and the number of the page, from 1.
+
+    It returns the value of `parameter` for the next page, or nothing after the last.
+    """
+
+    size: int
+    parameter: str
+    following: Callable[[Any, list[Raw], int], object]
+    size_parameter: str = "limit"
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """How the orders of a list are cancelled, `size` in each request."""
+
+    route: str
+    body: Callable[[Sequence[Order]], object]
+    size: int = 1
+    accepted: Callable[[Any], Iterable[object]] | None = None
+    """The ids in an answer that the venue accepted, where it does not refuse with an error."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Book:
+    """One list of open orders. The lists that share a `name` are one entry of the inventory's `books`."""
+
+    name: str
+    route: str = ""
+    """ccxt's name for the endpoint. Its common calls choose one by `options`, and may choose another."""
+    params: Raw = field(default_factory=dict)
+    rows: str | Callable[[Any], list[Raw]] = ""
+    """Where the answer has the rows, as in `result.list`."""
+    pages: Pages | None = None
+    cancel: Cancel | None = None
+    clear: Cancel | None = None
+    """Cancels all of one market's orders."""
+    markets: tuple[str, ...] = ("",)
+    """The types of market that its orders are in. Each is loaded by itself."""
+    series: str = ""
+    conditional: bool = False
+    """An order that triggers moves from here to a plain list."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,9 @@ from typing import Any
 
 from killswitch.actions.venues import HEARTBEAT, LINE_LIMIT
 from killswitch.actions.venues.cancel import Sweep, halt_step, rehearsal_step
-from killswitch.actions.venues.client import Exchange, VenueUnusable
-from killswitch.actions.venues.exchanges import connect
+from killswitch.actions.venues.client import VenueUnusable
+from killswitch.actions.venues.described import connect
+from killswitch.actions.venues.exchange import Exchange
 from killswitch.actions.venues.orders import Account
 from killswitch.model import Kind, Status, Step
 
@@ -40,7 +41,7 @@ class Worker:
         return await halt_step(sweep, others)
 
     async def rehearse(self, account: Account) -> Step:
-        """Load fresh markets and list what a trading halt would cancel."""
+        """List what a trading halt would cancel, and store the markets for a cold halt."""
         nobody: asyncio.Future[list[str]] = asyncio.Future()
         nobody.set_result([])
         sweep = Sweep(self._client(account), (), nobody)
@@ -50,8 +51,12 @@ class Worker:
 
     async def warm(self, account: Account) -> Step:
         """Load fresh markets."""
+        client, now = self._client(account), time.monotonic()
         async with asyncio.timeout(account.timeout):
-            await self._client(account).load_markets(since=time.monotonic())
+            loads = (client.markets.load(kind, now) for kind in client.market_types())
+            failures = list(filter(None, await asyncio.gather(*loads, return_exceptions=True)))
+        if failures:
+            raise failures[0]
         return Step(Kind.VENUE, account.name, None, Status.DONE)
 
     async def answer(self, request: dict[str, Any], traders: "asyncio.Future[list[str]]") -> Step:

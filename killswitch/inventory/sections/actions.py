@@ -113,12 +113,18 @@ class Venue(Section):
     name: Name = ""
     ccxt: Annotated[str, Parsed(_exchange, type="string")]
     """ccxt's id for the venue, such as kraken, alpaca or binanceusdm."""
-    api_key: Secret
+    api_key: Secret | None = None
     """A key that may list and cancel orders, usually "${NAME}"."""
-    secret: Secret
+    secret: Secret | None = None
     """The key's secret, usually "${NAME}"."""
     password: Secret | None = None
     """The key's passphrase, on venues that have one."""
+    wallet_address: Secret | None = None
+    """In place of a key and its secret, on a venue such as Hyperliquid: the account's address."""
+    private_key: Secret | None = None
+    """With `wallet_address`: the key of a wallet that may trade for that account."""
+    books: Names = ()
+    """The books that the account uses. Default: all of a described venue. Any other venue needs this key."""
     orders: Literal["all", "keep-protective"]
     """Cancel `all` orders, or `keep-protective`: leave stop-loss and reduce-only orders in place."""
     sandbox: bool = False
@@ -132,8 +138,14 @@ class Venue(Section):
     timeout: Timeout | None = None
     """How long it may go without progress once the trading daemons are down. Default: `deadline`."""
 
+    def problems(self) -> Iterator[Finding]:
+        wallet = self.wallet_address or self.private_key
+        for key in ("wallet_address", "private_key") if wallet else ("api_key", "secret"):
+            if not getattr(self, key):
+                yield "", f'{key} is missing; add it, as in {key}: "${{NAME}}"'
+
     def cautions(self) -> Iterator[Finding]:
-        for key in ("secret", "password"):
+        for key in ("secret", "password", "private_key"):
             if (value := getattr(self, key)) and not value.names:
                 yield key, 'this puts a credential in the file; write "${NAME}" and export it'
 

@@ -2,16 +2,15 @@
 
 import asyncio
 
+import ccxt.async_support as ccxt
 import pytest
 
 from killswitch.actions.venues import cancel, client
-from killswitch.actions.venues.client import Exchange
-from killswitch.actions.venues.exchanges import Alpaca as AlpacaDialect
-from killswitch.actions.venues.exchanges import Binance as BinanceDialect
-from killswitch.actions.venues.exchanges import Kraken as KrakenDialect
+from killswitch.actions.venues.described import DESCRIBED
+from killswitch.actions.venues.exchange import Exchange
 from killswitch.actions.venues.orders import Account
 from killswitch.actions.venues.worker_process import Worker
-from tests.exchanges import KEY, SECRET, Alpaca, Binance, Kraken
+from tests.exchanges import Alpaca, Binance, Kraken
 
 
 def _open(kind):
@@ -45,7 +44,7 @@ class Harness:
 
     def account(self, stand_in, **keys):
         usual = {"name": "main", "ccxt": stand_in.ccxt, "keep_protective": False, "timeout": 30, "settle": 0}
-        credentials = {"apiKey": KEY, "secret": SECRET}
+        credentials = dict(stand_in.credentials)
         return Account(**{**usual, "credentials": credentials, "url": stand_in.url, **keys})
 
     def nobody(self):
@@ -65,12 +64,13 @@ class Harness:
 @pytest.fixture
 async def ks(monkeypatch):
     """Without the waits that only real venues need. test_limits puts the rate limits back."""
-    for dialect in (Exchange, AlpacaDialect, KrakenDialect, BinanceDialect):
-        monkeypatch.setattr(dialect, "burst", 1e9)
+    monkeypatch.setattr(Exchange, "burst", 1e9)
+    for name in DESCRIBED:
+        monkeypatch.setattr(f"killswitch.actions.venues.described.{name}.Described.burst", 1e9)
     monkeypatch.setattr(client, "BACKOFF", 0.001)
     monkeypatch.setattr(client, "LIMITED_PAUSE", 0.01)
     monkeypatch.setattr(cancel, "LEAST_PAUSE", 0.005)
-    monkeypatch.setattr(client.ccxt.Exchange, "ssl_context", False)  # No certificates to load for HTTP.
+    monkeypatch.setattr(ccxt.Exchange, "ssl_context", False)  # No certificates to load for HTTP.
     harness = Harness()
     yield harness
     await harness.desk.close()

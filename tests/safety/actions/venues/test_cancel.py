@@ -47,7 +47,7 @@ async def test_an_asset_halt_touches_no_other_asset(ks, venue, many):
 
 
 async def test_keep_protective_leaves_only_the_stops_that_guard_a_position(ks, venue):
-    venue.hold("BTC", 1)
+    venue.hold("BTC", 2)
     guards = {venue.place("BTC", "sell", "stop"), venue.place("BTC", "sell", "trailing")}
     venue.place("BTC", "sell", "take-profit")
     venue.place("BTC", "buy", "stop")
@@ -61,7 +61,7 @@ async def test_keep_protective_leaves_only_the_stops_that_guard_a_position(ks, v
 
 async def test_a_stop_is_kept_when_a_fill_during_the_cancel_opens_its_position(ks, binance):
     entry, stop = binance.place(on_cancel="ignore"), binance.place("BTC", "sell", "stop")
-    binance.on("openOrders", lambda _: binance.fill(entry), skip=1, times=1)
+    binance.on(binance.listing, lambda _: binance.fill(entry), skip=1, times=1)
     step = await ks.halt(binance, keep_protective=True)
     assert (step.status, binance.open) == (Status.DONE, {stop})
 
@@ -129,27 +129,9 @@ async def test_binance_cancels_a_long_book_with_one_request_a_symbol(ks, binance
     assert (step.status, binance.open, len(binance.asked("DELETE"))) == (Status.DONE, set(), 2)
 
 
-async def test_the_binance_client_for_all_accounts_sweeps_spot_margin_and_futures(ks, binance):
-    options = {
-        "fetchMarkets": {"types": ["spot", "linear"]},
-        "defaultType": "margin",
-        "defaultSubType": "linear",
-    }
-    for account in ("spot", "margin"):
-        binance.place(account=account)
-    binance.place()
-    kept = {
-        binance.place("BTC", "sell", account="spot", orderListId=7),
-        binance.place("BTC", "buy", "stop", account="margin"),
-    }
-    binance.place("BTC", "buy", "stop", account="spot")
-    step = await ks.halt(binance, ccxt="binance", options=options, keep_protective=True)
-    assert (step.status, binance.open) == (Status.DONE, kept)
-
-
 async def test_an_order_that_triggers_between_two_listings_is_not_missed(ks, binance):
     stop = binance.orders[binance.place("BTC", "buy", "stop")]
-    binance.on("GET .*open", lambda _: setattr(stop, "kind", "limit"), skip=1, times=1)
+    binance.on("GET /fapi.*open", lambda _: setattr(stop, "kind", "limit"), skip=1, times=1)
     step = await ks.desk.rehearse(ks.account(binance))
     assert ids(step, "open") == {stop.id}
 
@@ -193,7 +175,12 @@ async def test_something_that_keeps_quoting_fails_the_step(ks, venue):
 async def test_a_rehearsal_counts_and_cancels_nothing(ks, venue):
     placed = {venue.place(), venue.place("BTC", "buy", "stop")}
     step = await ks.desk.rehearse(ks.account(venue, keep_protective=True))
-    assert (step.status, step.detail, venue.open) == (Status.DONE, "would cancel 2 orders", placed)
+    book = "usdm" if venue.ccxt == "binanceusdm" else "orders"
+    assert (step.status, step.detail, venue.open) == (
+        Status.DONE,
+        f"would cancel 2 orders; orders in each book: {book} 2",
+        placed,
+    )
     assert not venue.asked(venue.cancels)
 
 

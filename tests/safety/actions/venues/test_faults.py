@@ -146,9 +146,15 @@ async def test_positions_that_cannot_be_read_do_not_fail_a_cancel(ks, alpaca, ha
 @pytest.mark.parametrize(("ceiling", "status"), [(300, Status.DONE), (0.2, Status.UNKNOWN)])
 async def test_progress_extends_the_timeout_up_to_a_ceiling(ks, alpaca, monkeypatch, ceiling, status):
     monkeypatch.setattr(cancel, "CEILING", ceiling)
-    monkeypatch.setattr("killswitch.actions.venues.exchanges.Alpaca.lanes", 1)
+    monkeypatch.setattr("killswitch.actions.venues.described.alpaca.Described.lanes", 1)
     for _ in range(30):
         alpaca.place()
     alpaca.on("DELETE", lambda _: time.sleep(0.05))
     step = await ks.halt(alpaca, "BTC-USD", timeout=1.2)
     assert (step.status, bool(alpaca.open)) == (status, status is Status.UNKNOWN)
+
+
+async def test_a_refusal_with_no_date_leaves_the_clock_alone(ks, binance):
+    binance.place()
+    binance.fail(binance.listing, 503, headers={"Date": "soon"}, times=1)
+    assert ((await ks.halt(binance)).status, binance.open) == (Status.DONE, set())

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from killswitch.actions.venues.client import RateLimiter
-from killswitch.actions.venues.exchanges import Alpaca
+from killswitch.actions.venues.described.alpaca import Described as Alpaca
 from killswitch.model import Status
 
 
@@ -12,7 +12,7 @@ async def test_a_429_silences_the_client_for_as_long_as_the_venue_asks(ks, binan
     binance.place()
     binance.fail("openAlgoOrders", 429, headers={"Retry-After": "1"}, times=1)
     step = await ks.halt(binance)
-    limited, following = binance.asked("open")[:2]
+    limited, following = binance.asked("openAlgoOrders")[:2]
     assert (step.status, binance.open) == (Status.DONE, set())
     assert following.at - limited.at >= 1
 

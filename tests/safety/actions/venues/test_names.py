@@ -97,15 +97,18 @@ async def test_a_market_listed_since_the_client_was_warmed_is_swept(ks, binance,
     assert (step.status, binance.open) == (Status.DONE, set())
 
 
-async def test_an_order_in_a_market_that_ccxt_cannot_name_fails_by_id(ks, binance):
+async def test_an_order_in_a_market_that_ccxt_cannot_name_is_cancelled_by_id(ks, binance):
     placed = binance.place("DELISTEDUSDT")
     step = await ks.halt(binance)
-    assert step.status is Status.FAILED
-    assert f"would not cancel: {placed}" in step.detail
+    assert (step.status, step.data["cancelled"]) == (Status.DONE, [{"id": placed, "symbol": "DELISTEDUSDT"}])
 
 
-async def test_a_venue_that_lists_no_markets_is_not_clear(ks, binance):
+async def test_a_venue_that_lists_no_markets_is_swept_all_the_same(ks, binance):
     binance.place()
     binance.fail("exchangeInfo", 200, {"symbols": []})
-    step = await ks.halt(binance)
-    assert (step.status, "it lists no markets" in step.detail) == (Status.FAILED, True)
+    assert ((await ks.halt(binance)).status, binance.open) == (Status.DONE, set())
+
+
+async def test_a_share_that_cannot_be_looked_up_is_not_clear(ks, alpaca):
+    alpaca.fail("assets/AAPL", 403, {"message": "forbidden."})
+    assert not (await ks.halt(alpaca, "AAPL")).ok

@@ -6,9 +6,8 @@ import re
 import ccxt.async_support as ccxt
 import pytest
 
-from killswitch.actions.venues import client, exchanges
+from killswitch.actions.venues import described, exchange
 from killswitch.actions.venues.client import VenueUnusable
-from killswitch.actions.venues.orders import MarketScope
 from killswitch.model import Status
 from tests.exchanges import KEY, SECRET
 
@@ -16,11 +15,14 @@ from tests.exchanges import KEY, SECRET
 @pytest.fixture
 def generic(ks, monkeypatch):
     """The client for a stand-in, as if killswitch knew nothing about its venue."""
-    monkeypatch.setattr(exchanges, "EXCHANGES", {})
+    monkeypatch.setattr(described, "DESCRIBED", ())
     return lambda stand_in, **keys: ks.desk._client(ks.account(stand_in, **keys))
 
 
-FUTURES = {"options": {"fetchCurrencies": False, "warnOnFetchOpenOrdersWithoutSymbol": False}}
+FUTURES = {
+    "books": ["swap"],
+    "options": {"fetchCurrencies": False, "warnOnFetchOpenOrdersWithoutSymbol": False},
+}
 
 
 def traits(client):
@@ -35,14 +37,28 @@ async def test_conditional_orders_are_found_from_ccxts_features(ks, generic, bin
     binance.place()
     step = await ks.halt(binance, keep_protective=True, **FUTURES)
     assert (step.status, binance.open, step.data["gone"][0]["id"]) == (Status.DONE, {guard}, filled)
-    assert (step.data["tested"], "binanceusdm is untested" in step.detail) == (False, True)
+    assert step.data["tested"] is False
 
 
-async def test_stops_are_kept_where_ccxt_lists_no_positions(ks, generic, binance):
+async def test_until_the_inventory_vouches_the_orders_are_cancelled_and_the_step_is_unknown(
+    ks, generic, kraken
+):
+    kraken.place()
+    step = await ks.halt(kraken)
+    assert (step.status, kraken.open, "vouch for it with `books`" in step.detail) == (
+        Status.UNKNOWN,
+        set(),
+        True,
+    )
+    assert not (await ks.desk.rehearse(ks.account(kraken))).ok
+    assert (await ks.halt(kraken, books=["spot", "margin"])).status is Status.ALREADY
+
+
+async def test_a_stop_has_no_evidence_where_ccxt_lists_no_positions(ks, generic, binance):
     generic(binance, keep_protective=True, **FUTURES).api.has["fetchPositions"] = False
-    stop = binance.place("BTC", "sell", "stop")
+    binance.place("BTC", "sell", "stop")
     step = await ks.halt(binance, keep_protective=True, **FUTURES)
-    assert (step.status, binance.open, step.data["positions"]) == (Status.ALREADY, {stop}, None)
+    assert (step.status, binance.open, step.data["positions"]) == (Status.DONE, set(), None)
 
 
 async def test_a_paged_book_is_emptied_page_by_page(ks, generic, binance):
@@ -55,7 +71,7 @@ async def test_a_paged_book_is_emptied_page_by_page(ks, generic, binance):
 
 @pytest.mark.parametrize("most", [50, 0])
 async def test_behind_a_full_page_it_asks_by_symbol_or_says_unknown(ks, generic, binance, monkeypatch, most):
-    monkeypatch.setattr(client, "MAX_SYMBOLS", most)
+    monkeypatch.setattr(exchange, "MAX_SYMBOLS", most)
     traits(generic(binance, **FUTURES))["limit"] = 2
     hidden, others = binance.place("BTC"), {binance.place("ETH"), binance.place("ETH")}
     step = await ks.halt(binance, "BTC-USDT", **FUTURES)
@@ -97,53 +113,20 @@ async def test_an_order_that_two_books_show_is_counted_once(ks, generic, kraken)
 
 async def test_a_market_type_is_never_sent_to_a_venue_that_has_one_list(ks, generic, alpaca):
     alpaca.place()
-    step = await ks.halt(alpaca)
+    step = await ks.halt(alpaca, books=["spot"])
     assert (step.status, alpaca.open) == (Status.DONE, set())
     assert all(set(request.params) == {"status", "limit"} for request in alpaca.asked(alpaca.listing))
-
-
-async def listings(ks, recorder, name, answer, markets):
-    """The queries with which a real client lists every book."""
-    client = ks.desk._client(
-        ks.account(recorder, ccxt=name, credentials={"apiKey": KEY, "secret": SECRET, "password": "pass"})
-    )
-    recorder.fail("", 200, answer)
-    client.api.set_markets([client.api.safe_market_structure(market) for market in markets])
-    await client.load_markets()
-    for book in client.books(MarketScope()):
-        await client.list_book(book, MarketScope())
-    return [request.params for request in recorder.requests]
-
-
-async def test_bybit_is_asked_about_every_settlement_coin(ks, alpaca):
-    swap = {"type": "swap", "swap": True, "linear": True, "subType": "linear", "base": "BTC"}
-    markets = [
-        {**swap, "id": coin, "symbol": f"BTC/{coin}:{coin}", "settle": coin} for coin in ("USDT", "USDC")
-    ]
-    markets.append({"id": "BTCEUR", "symbol": "BTC/EUR", "type": "spot", "spot": True, "base": "BTC"})
-    asked = await listings(ks, alpaca, "bybit", {"retCode": 0, "result": {"list": []}}, markets)
-    assert {(one["category"], one.get("settleCoin"), one.get("orderFilter")) for one in asked} == {
-        (category, coin, kind)
-        for category, coin in (("spot", None), ("linear", "USDT"), ("linear", "USDC"))
-        for kind in (None, "StopOrder")
-    }
-
-
-async def test_okx_is_asked_for_stop_losses_by_type(ks, alpaca):
-    market = {"id": "BTC-EUR", "symbol": "BTC/EUR", "type": "spot", "spot": True, "base": "BTC"}
-    asked = await listings(ks, alpaca, "okx", {"code": "0", "data": []}, [market])
-    assert {one.get("ordType") for one in asked} >= {None, "conditional", "oco", "trigger", "move_order_stop"}
 
 
 @pytest.mark.parametrize("name", ["alpaca", "kraken", "binance", "okx", "bybit", "coinbase", "gate", "htx"])
 def test_url_replaces_every_base_address(ks, kraken, name):
     credentials = {"apiKey": KEY, "secret": SECRET, "password": "pass"}
-    client = exchanges.connect(ks.account(kraken, ccxt=name, credentials=credentials))
+    client = described.connect(ks.account(kraken, ccxt=name, credentials=credentials))
     assert set(re.findall(r'\w+://[^/"]+', json.dumps(client.api.urls["api"]))) == {kraken.url}
 
 
 async def test_a_request_that_would_go_round_url_is_not_sent(ks, kraken, alpaca):
-    ks.desk._client(ks.account(kraken)).api.urls["api"]["public"] = alpaca.url
+    ks.desk._client(ks.account(kraken)).api.urls["api"]["private"] = alpaca.url
     step = await ks.halt(kraken)
     assert (step.status, alpaca.requests, "go round `url`" in step.detail) == (Status.FAILED, [], True)
 
@@ -154,7 +137,7 @@ async def test_a_request_that_would_go_round_url_is_not_sent(ks, kraken, alpaca)
 )
 def test_sandbox_chooses_the_practice_service(ks, kraken, name, route, host):
     for sandbox in (True, False):
-        client = exchanges.connect(ks.account(kraken, ccxt=name, sandbox=sandbox, url=None))
+        client = described.connect(ks.account(kraken, ccxt=name, sandbox=sandbox, url=None))
         assert (host in client.api.urls["api"][route]) == sandbox
 
 
@@ -163,11 +146,20 @@ def test_sandbox_chooses_the_practice_service(ks, kraken, name, route, host):
     [
         ({"ccxt": "krakn"}, "has no venue 'krakn'; correct the `ccxt` key"),
         ({"ccxt": "okx"}, "okx needs `password`"),
-        ({"ccxt": "hyperliquid"}, "use a hook"),
+        ({"ccxt": "hyperliquid"}, "hyperliquid needs `private_key`"),
+        ({"ccxt": "ndax"}, "use a hook"),
+        ({"books": ["swap"]}, "kraken has no book 'swap'; in `books`, choose from orders"),
         ({"ccxt": "paymium"}, "cannot list and cancel open orders"),
         ({"sandbox": True}, "kraken has no sandbox"),
     ],
 )
 def test_a_venue_that_cannot_work_says_what_to_do(ks, kraken, keys, remedy):
     with pytest.raises(VenueUnusable, match=re.escape(remedy)):
-        exchanges.connect(ks.account(kraken, **keys))
+        described.connect(ks.account(kraken, **keys))
+
+
+async def test_with_no_list_of_markets_there_is_nowhere_to_look(ks, generic, binance):
+    placed = binance.place()
+    binance.fail("exchangeInfo", 400, {"code": -1102, "msg": "Rejected."})
+    step = await ks.halt(binance, **FUTURES)
+    assert (step.ok, binance.open) == (False, {placed})

@@ -46,12 +46,6 @@ async def opened(inventory):
         await venues.close()
 
 
-def out():
-    signalled = asyncio.Event()
-    signalled.set()
-    return signalled
-
-
 def workers():
     children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
     return [int(pid) for pid in children if b"worker_process" in Path(f"/proc/{pid}/cmdline").read_bytes()]
@@ -69,19 +63,12 @@ def test_importing_the_actions_loads_no_third_party_module():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
-async def test_a_cold_halt_waits_for_the_signals_and_uses_the_keys_read_first(
-    ks, opened, alpaca, monkeypatch
-):
+async def test_a_cold_halt_uses_the_keys_read_first(ks, opened, alpaca, monkeypatch):
     venues, main = opened(main=alpaca.entry())
     alpaca.place()
     venues.read_credentials()
     monkeypatch.delenv("VENUE_KEY")
-    signalled = asyncio.Event()
-    halting = asyncio.create_task(venues.cancel(main, TRADING, signalled, ks.nobody()))
-    await asyncio.sleep(0.05)
-    assert not workers()
-    signalled.set()
-    assert ((await halting).status, alpaca.open) == (Status.DONE, set())
+    assert ((await venues.cancel(main, TRADING, ks.nobody())).status, alpaca.open) == (Status.DONE, set())
     (pid,) = workers()
     assert SECRET.encode() not in b"".join(
         Path(f"/proc/{pid}/{part}").read_bytes() for part in ("environ", "cmdline")
@@ -97,26 +84,25 @@ async def test_a_warm_worker_serves_halts_side_by_side_without_waiting(ks, opene
     assert [problem.split(":")[0] for problem in await venues.warm()] == ["venue slow", "venue odd"]
     alpaca.place("BTC"), binance.place("BTC")
     spared = alpaca.place("ETH")
-    assert (await venues.rehearse(a)).detail == "would cancel 2 orders"
-    never, traders, asset = (
-        asyncio.Event(),
+    assert (await venues.rehearse(a)).detail == "would cancel 2 orders; orders in each book: orders 2"
+    traders, asset = (
         asyncio.Future(),
         Halt("h2", Level.ASSET, "test", assets=("BTC-*",)),
     )
-    halting = asyncio.gather(*(venues.cancel(one, asset, never, traders) for one in (a, b, slow)))
+    halting = asyncio.gather(*(venues.cancel(one, asset, traders) for one in (a, b, slow)))
     await ks.until(lambda: alpaca.open | binance.open == {spared})
     traders.set_result([])
     assert [step.status for step in await halting] == [Status.DONE, Status.DONE, Status.UNKNOWN]
 
     abandoned = asyncio.Future()
     abandoned.cancel()
-    step = await venues.cancel(a, TRADING, never, abandoned)
+    step = await venues.cancel(a, TRADING, abandoned)
     assert (step.status, alpaca.open, "may place more" in step.detail) == (Status.UNKNOWN, set(), True)
 
     os.kill(workers()[0], signal.SIGKILL)
     await ks.until(lambda: not workers())
     binance.place()
-    assert ((await venues.cancel(b, TRADING, out(), ks.nobody())).status, binance.open) == (
+    assert ((await venues.cancel(b, TRADING, ks.nobody())).status, binance.open) == (
         Status.DONE,
         set(),
     )
@@ -136,7 +122,7 @@ async def test_a_worker_that_dies_or_wedges_makes_the_step_unknown(
     pretend(monkeypatch, code)
     monkeypatch.setattr("killswitch.actions.venues.SILENCE", 1 if "nothing" in words else 60)
     venues, main = opened(main=alpaca.entry())
-    step = await venues.cancel(main, TRADING, out(), ks.nobody())
+    step = await venues.cancel(main, TRADING, ks.nobody())
     assert (step.status, step.detail.endswith(words)) == (Status.UNKNOWN, True)
 
 
@@ -162,7 +148,7 @@ def test_venues_outlive_the_loop_that_first_used_them(inventory, alpaca, monkeyp
 async def test_a_missing_key_fails_only_its_own_step_and_check_says_so(ks, opened, inventory, alpaca):
     entry = alpaca.entry(secret="${NOT_SET}")
     venues, main = opened(main=entry)
-    step = await venues.cancel(main, TRADING, out(), ks.nobody())
+    step = await venues.cancel(main, TRADING, ks.nobody())
     assert (step.status, step.detail) == (
         Status.FAILED,
         "NOT_SET is not set; export it where killswitch runs",
@@ -177,7 +163,7 @@ async def test_a_missing_extra_fails_with_the_remedy_and_check_says_so(
 ):
     monkeypatch.setitem(sys.modules, "ccxt", None)
     venues, main = opened(main=alpaca.entry())
-    step = await venues.cancel(main, TRADING, out(), ks.nobody())
+    step = await venues.cancel(main, TRADING, ks.nobody())
     assert (step.status, "install killswitch-orchestrator[venues]" in step.detail) == (Status.FAILED, True)
     assert problems(inventory(main=alpaca.entry())) == [f"venue main: {step.detail}"]
 

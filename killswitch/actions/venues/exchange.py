@@ -1,0 +1,276 @@
+"""Lists and cancels a venue's books, as its description in `described` says."""
+
+import abc
+import json
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple
+
+from ccxt.base import errors
+
+from killswitch.actions.venues.client import CcxtClient, VenueUnusable
+from killswitch.actions.venues.markets import Markets
+from killswitch.actions.venues.orders import (
+    Account,
+    Book,
+    Cancel,
+    Entry,
+    Market,
+    MarketScope,
+    Order,
+    Pages,
+    Position,
+    Raw,
+)
+
+MAX_SYMBOLS = 50
+"""The most markets that are asked one by one."""
+MOST_PAGES = 1000
+_FEW = 10
+"""Up to so many orders of a market are cancelled by id, which tells a fill from a cancel."""
+
+
+class CancelReply(Enum):
+    """What a venue said to a cancel. Only a later listing says what became of the order."""
+
+    ACCEPTED = auto()
+    NOT_FOUND = auto()
+
+
+class Batch(NamedTuple):
+    """Orders, and the request that cancels them and returns the ids that the venue accepted."""
+
+    orders: Sequence[Order]
+    send: Callable[[Sequence[Order]], Awaitable[set[str]]]
+
+
+@dataclass(slots=True)
+class Listing:
+    """A book's open orders, and whether there may be more behind them."""
+
+    orders: list[Order] = field(default_factory=list)
+    cut: bool = False
+    absent: bool = False
+    """The venue says that the account has no such book."""
+
+
+class Holdings(NamedTuple):
+    """A list of positions. `read` gives a row's market id and its size, which is negative when short."""
+
+    book: Book
+    read: Callable[[Raw], tuple[str, float]]
+
+
+def by_cursor(size: int, parameter: str, path: str) -> Pages:
+    """Each answer names the next page, until one is empty or names none."""
+    return Pages(size, parameter, lambda answer, rows, _: rows and dig(answer, path))
+
+
+def by_last(size: int, parameter: str, key: str) -> Pages:
+    """The next page lies after the last row."""
+    return Pages(size, parameter, lambda _, rows, __: len(rows) >= size and rows[-1][key])
+
+
+def by_id(
+    route: str, body: Callable[[Order], object], accepted: Callable[[Any], Iterable[object]] | None = None
+) -> Cancel:
+    """One request for each order."""
+    return Cancel(route, lambda orders: body(orders[0]), 1, accepted)
+
+
+def dig(answer: Any, path: str) -> Any:
+    """What lies at a path such as `result.list`."""
+    for key in filter(None, path.split(".")):
+        answer = answer[key]
+    return answer
+
+
+def is_true(value: object) -> bool:
+    """Venues spell it in many ways."""
+    return str(value).lower() in ("true", "yes")
+
+
+def portions(orders: Sequence[Order], size: int) -> list[Sequence[Order]]:
+    """The orders, so many at a time."""
+    return [orders[start : start + size] for start in range(0, len(orders), size)]
+
+
+class Exchange(CcxtClient, abc.ABC):
+    """A venue that is asked through its own endpoints, and so needs its markets only for their names."""
+
+    described: ClassVar[bool] = True
+    lanes = 8
+    all_books: ClassVar[Sequence[Book]] = ()
+    holdings: ClassVar[Sequence[Holdings]] = ()
+    gone: ClassVar[str]
+    """A pattern for the refusal to cancel an order that has already ended."""
+    absent: ClassVar[str] = "(?!)"
+    """A pattern for the refusal to list a book that the account does not have."""
+    cancels_by_market: ClassVar[bool] = False
+    """A cancel needs the list of markets."""
+    market_needs: ClassVar[tuple[str, ...]] = ()
+    """`currencies` or `credentials`, if ccxt cannot load the markets without."""
+
+    def __init__(self, account: Account) -> None:
+        super().__init__(account)
+        self.markets = Markets(account, self.fetch_markets, self.described)
+        names = self.book_names()
+        if odd := [name for name in account.books if name not in names]:
+            raise VenueUnusable(
+                f"{account.ccxt} has no book {odd[0]!r}; in `books`, choose from {', '.join(names)}"
+            )
+
+    @abc.abstractmethod
+    def read(self, row: Raw, book: Book) -> Entry:
+        """One row of a book."""
+
+    def offered(self) -> Sequence[Book]:
+        """The books that an account at this venue can have."""
+        return self.all_books
+
+    def book_names(self) -> list[str]:
+        """What `books` may name."""
+        return list(dict.fromkeys(book.name for book in self.offered()))
+
+    def uses(self, name: str) -> bool:
+        """Whether the inventory lets the account have this book."""
+        return name in (self.account.books or self.book_names())
+
+    def market_types(self) -> list[str]:
+        """The lists of markets that its books need."""
+        return list(dict.fromkeys(k for book in self.offered() if self.uses(book.name) for k in book.markets))
+
+    async def books(self, scope: MarketScope) -> list[Book]:
+        """Every list that may hold an order."""
+        return [book for book in self.offered() if self.uses(book.name)]
+
+    async def parts(self, book: Book, scope: MarketScope) -> list[Raw]:
+        """The parameters for each part of a book that has to be asked for in parts."""
+        return [{}]
+
+    async def list_book(self, book: Book, scope: MarketScope) -> Listing:
+        """The open orders of one book, to its last page."""
+        listing = Listing()
+        try:
+            for part in await self.parts(book, scope):
+                rows, cut = await self.rows(book, part)
+                listing.orders += [Order.of(self.read(row, book), book, row) for row in rows]
+                listing.cut |= cut
+        except errors.BaseError as error:
+            if listing.orders or not await self.is_absent(book, error):
+                raise
+            listing.absent = True
+        return listing
+
+    async def is_absent(self, book: Book, error: Exception) -> bool:
+        """Whether the account has no such book. That a key may not read one says nothing of that."""
+        return bool(re.search(self.absent, str(error)))
+
+    async def rows(self, book: Book, part: Raw | None = None) -> tuple[list[Raw], bool]:
+        """All that a list has, and whether its paging got stuck."""
+        pages, found, asked = book.pages, list[Raw](), list[object]()
+        params = {**book.params, **(part or {}), **({pages.size_parameter: pages.size} if pages else {})}
+        while len(asked) < MOST_PAGES:
+            answer = await self.request(book.route, params)
+            try:
+                rows = _rows_of(answer, book)
+                following = pages and pages.following(answer, rows, len(asked) + 1)
+            except (LookupError, TypeError, ValueError, AttributeError):
+                raise errors.BadResponse(f"an answer that is no list, for {book.name}") from None
+            found += rows
+            if not (pages and following):
+                return found, False
+            if following in asked:
+                break
+            asked.append(following)
+            params = {**params, pages.parameter: following}
+        return found, True
+
+    async def request(self, route: str, params: object) -> Any:
+        """Call one of the venue's endpoints."""
+        return await self.call(lambda: getattr(self.api, route)(json.loads(json.dumps(params))))
+
+    async def fetch_markets(self, kind: str) -> Iterable[Raw]:
+        """A client of its own loads each type, since ccxt gives up on all if one list fails."""
+        credentials = self.account.credentials if "credentials" in self.market_needs else {}
+        api = type(self.api)(dict(credentials))
+        api.options = {**self.api.options, "adjustForTimeDifference": False}
+        api.urls, api.fetch, api.throttle = self.api.urls, self.api.fetch, self.api.throttle
+        api.has["fetchCurrencies"] = "currencies" in self.market_needs
+        if kind:
+            api.options["fetchMarkets"] = {**api.options["fetchMarkets"], "types": [kind]}
+        found: dict[str, Raw] = await self.call(api.load_markets, True)
+        return found.values()
+
+    async def knows(self, name: str) -> bool:
+        """Whether `name` means one of the markets that are loaded."""
+        return any(market.is_among([name]) for market in self.markets)
+
+    def market(self, market_id: str, book: Book) -> Market:
+        """The market that the venue calls so."""
+        return self.markets.find(market_id, book.markets) or Market(market_id, known=False)
+
+    def batches(self, orders: Sequence[Order], scope: MarketScope) -> list[Batch]:
+        """Requests that each cancel several of one book's orders. Whatever they miss is cancelled by id."""
+        book, by_market = orders[0].book, dict[str, list[Order]]()
+        if book.cancel and book.cancel.size > 1:
+            return [Batch(portion, self._cancel_some) for portion in portions(orders, book.cancel.size)]
+        for order in orders if book.clear and not self.account.keep_protective else ():
+            by_market.setdefault(order.market_id, []).append(order)
+        return [Batch(same, self._clear) for same in by_market.values() if len(same) > _FEW]
+
+    async def cancel(self, order: Order) -> CancelReply:
+        """Cancel one order, or raise the venue's reason."""
+        try:
+            await self.send_cancel(order)
+        except errors.BaseError as error:
+            if isinstance(error, errors.OrderNotFound) or re.search(self.gone, str(error)):
+                return CancelReply.NOT_FOUND
+            raise
+        return CancelReply.ACCEPTED
+
+    async def send_cancel(self, order: Order) -> None:
+        """Raise unless the venue accepts it."""
+        accepted, answer = await self._send(order.book.cancel, [order])
+        if order.id not in accepted:
+            raise errors.ExchangeError(json.dumps(answer))
+
+    async def cancel_unseen(self) -> int:
+        """Cancel the whole account's orders without a listing, where one request can. Returns how many."""
+        return 0
+
+    async def positions(self, names: Collection[str], symbols: Sequence[str] = ()) -> list[Position] | None:
+        """The open positions in these books, at least those in `symbols`. None if they cannot be listed."""
+        found = []
+        for book, read in (one for one in self.holdings if one.book.name in names):
+            rows = [
+                row
+                for part in await self.parts(book, MarketScope())
+                for row in (await self.rows(book, part))[0]
+            ]
+            found += [
+                Position(self.market(name, book), size > 0, abs(size))
+                for name, size in map(read, rows)
+                if size
+            ]
+        return found
+
+    async def _cancel_some(self, orders: Sequence[Order]) -> set[str]:
+        return (await self._send(orders[0].book.cancel, orders))[0]
+
+    async def _clear(self, orders: Sequence[Order]) -> set[str]:
+        return (await self._send(orders[0].book.clear, orders))[0]
+
+    async def _send(self, how: Cancel | None, orders: Sequence[Order]) -> tuple[set[str], object]:
+        assert how is not None
+        answer = await self.request(how.route, how.body(orders))
+        return set(map(str, how.accepted(answer))) if how.accepted else {one.id for one in orders}, answer
+
+
+def _rows_of(answer: Any, book: Book) -> list[Raw]:
+    rows = book.rows(answer) if callable(book.rows) else dig(answer, book.rows)
+    if rows is not None and not isinstance(rows, list):
+        raise TypeError(rows)
+    return rows or []

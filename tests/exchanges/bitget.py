@@ -1,0 +1,139 @@
+"""Bitget: a list for each product and type of plan, null for an empty one, and classic or unified routes."""
+
+import base64
+import hmac
+
+from tests.exchanges.stand_in import KEY, PASSWORD, SECRET, StandIn
+
+_PRODUCTS = ("USDT-FUTURES", "USDC-FUTURES", "COIN-FUTURES")
+_PLANS = {"limit": "", "stop": " normal_plan", "trailing": " track_plan", "take-profit": " profit_loss"}
+# Each route for lists, with where its rows lie, the route of its cancel, and the book that a request means.
+_LISTS = {
+    "v2/spot/trade/unfilled-orders": ("", "v2/spot/trade/cancel-order", "spot {tpslType}"),
+    "v2/spot/trade/current-plan-order": ("orderList", "v2/spot/trade/cancel-plan-order", "spot plan"),
+    "v2/margin/crossed/open-orders": ("orderList", "v2/margin/crossed/cancel-order", "crossed"),
+    "v2/margin/isolated/open-orders": ("orderList", "v2/margin/isolated/cancel-order", "isolated"),
+    "v2/mix/order/orders-pending": ("entrustedList", "v2/mix/order/cancel-order", "{productType}"),
+    "v2/mix/order/orders-plan-pending": (
+        "entrustedList",
+        "v2/mix/order/cancel-plan-order",
+        "{productType} {planType}",
+    ),
+    "v3/trade/unfilled-orders": ("list", "v3/trade/cancel-order", "{category}"),
+    "v3/trade/unfilled-strategy-orders": ("", "v3/trade/cancel-strategy-order", "{category} {type}"),
+}
+_REPLIES = {
+    "gone": (400, {"code": "43001", "msg": "The order does not exist"}),
+    "refused": (400, {"code": "40020", "msg": "No"}),
+}
+
+
+class Bitget(StandIn):
+    ccxt, listing, cancels, version = "bitget", "GET .*orders-pending", "POST .*cancel", "v2"
+    every_kind = (
+        *({"book": book} for book in ("spot normal", "spot tpsl", "spot plan", "crossed", "isolated")),
+        *({"book": f"{product}{plan}"} for product in _PRODUCTS for plan in _PLANS.values()),
+    )
+    credentials = (*StandIn.credentials, ("password", PASSWORD))
+
+    def __init__(self):
+        super().__init__()
+        self.coins = {coin: f"{coin}USDT" for coin in ("BTC", "ETH", "ETHFI")}
+
+    def answer(self, request):
+        params, route = request.params, request.path.removeprefix("/api/")
+        if "ACCESS-KEY" not in request.headers:
+            wanted = params.get("productType") in (None, "USDT-FUTURES") and "margin" not in route
+            return _fine([_market(coin, "mix" in route) for coin in self.coins if wanted])
+        key, phrase, stamp, sign = (
+            request.headers[f"ACCESS-{one}"] for one in ("KEY", "PASSPHRASE", "TIMESTAMP", "SIGN")
+        )
+        signed = f"{stamp}{request.method}{request.target}{request.body}".encode()
+        if (key, phrase, sign) != (
+            KEY,
+            PASSWORD,
+            base64.b64encode(hmac.digest(SECRET.encode(), signed, "sha256")).decode(),
+        ):
+            return 400, {"code": "40009", "msg": "sign signature error"}
+        if not self.is_timely(stamp):
+            return 400, {"code": "40008", "msg": "Request timestamp expired"}
+        if not route.startswith(self.version):
+            return 400, {
+                "code": "40084" if self.version == "v2" else "40085",
+                "msg": "not in this account mode",
+            }
+        return self._account(route, params) or self._orders(route, params)
+
+    def _account(self, route, params):
+        if route.endswith("account/assets"):
+            here = {one.symbol for one in self.resting() if one.book in route.split("/")}
+            named = "isolated" in route
+            return _fine(
+                [{"coin": "USDT", "frozen": "1", **({"symbol": one} if named else {})} for one in here]
+            )
+        held = self.positions.items() if "USDT-FUTURES" in params.values() else ()
+        rows = [
+            {"symbol": one, "total": str(abs(n)), "holdSide": "long" if n > 0 else "short"} for one, n in held
+        ]
+        return (
+            _fine(rows if self.version == "v2" else {"list": rows, "cursor": ""})
+            if "position" in route
+            else None
+        )
+
+    def book(self, order):
+        return order.book or f"USDT-FUTURES{_PLANS[order.kind]}"
+
+    def _orders(self, route, params):
+        for listing, (key, cancel, pattern) in _LISTS.items():
+            if route == listing and ("margin" not in route or "symbol" in params):
+                book, before = pattern.format(**params), params.get("idLessThan") or params.get("cursor")
+                found = self.newest(
+                    lambda one, b=book: self.book(one) == b and params.get("symbol") in (None, one.symbol),
+                    before,
+                )
+                rows = [_order(one, book) for one in found[:100]]
+                return _fine(
+                    {key: rows or None, "cursor": rows[-1]["orderId"] if rows else ""} if key else rows
+                )
+            if route == cancel:
+                order = self.orders[params.get("orderId") or params["orderIdList"][0]["orderId"]]
+                found = self.book(order) == pattern.format(**{"type": self.book(order).split()[-1], **params})
+                end = self.outcome(order if found else None)
+                return _REPLIES.get(end) or _fine(
+                    {"successList": [{"orderId": order.id}], "orderId": order.id}
+                )
+        return None
+
+
+class UnifiedBitget(Bitget):
+    listing, version = "GET .*v3/trade/unfilled-orders", "v3"
+    every_kind = tuple(
+        {"book": f"{one}{kind}"}
+        for one in ("SPOT", "MARGIN", *_PRODUCTS)
+        for kind in ("", " tpsl", " trigger")
+    )
+
+    def book(self, order):
+        return order.book or "USDT-FUTURES" + ("" if order.kind == "limit" else " trigger")
+
+
+def _fine(data):
+    return 200, {"code": "00000", "msg": "success", "data": data}
+
+
+def _market(coin, contract):
+    market = {"symbol": f"{coin}USDT", "baseCoin": coin, "quoteCoin": "USDT", "status": "online"}
+    steps = {"pricePlace": "1", "volumePlace": "1", "priceEndStep": "1", "sizeMultiplier": "1"}
+    return market | ({"symbolType": "perpetual", "supportMarginCoins": ["USDT"], **steps} if contract else {})
+
+
+def _order(order, book):
+    terms = {
+        "side": order.side,
+        "size": str(order.size),
+        "reduceOnly": "NO",
+        "posSide": "net",
+        "marginCoin": "USDT",
+    }
+    return {"orderId": order.id, "symbol": order.symbol, "planType": book.split()[-1], **terms, **order.extra}
