@@ -8,7 +8,8 @@ from typing import BinaryIO
 
 import click
 
-from killswitch.actions import hooks, venues
+from killswitch.actions import hooks
+from killswitch.actions.venues import controller as venues
 from killswitch.alerts import senders
 from killswitch.alerts.rules import AlertOutcome, Decision, judge
 from killswitch.cli.invocation import Invocation

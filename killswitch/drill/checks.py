@@ -10,7 +10,7 @@ from typing import Any
 
 from killswitch import plan
 from killswitch.actions import hooks, registries
-from killswitch.actions.venues import Venues
+from killswitch.actions.venues.controller import Venues
 from killswitch.drill.result import Timeline, check, note_start
 from killswitch.inventory import Inventory, MissingSecret, Server
 from killswitch.model import Halt, Kind, Level, Role, Status, Step

@@ -21,7 +21,7 @@ from killswitch.switch.halt import EncodedHalt, HaltRun, stop_server
 from killswitch.switch.steps import StepTable
 
 if TYPE_CHECKING:
-    from killswitch.actions.venues import Venues
+    from killswitch.actions.venues.controller import Venues
 
 
 class KeptConnections(Protocol):

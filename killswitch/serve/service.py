@@ -8,7 +8,7 @@ import os
 from collections.abc import Awaitable, Callable
 
 from killswitch import notify
-from killswitch.actions.venues import Venues
+from killswitch.actions.venues.controller import Venues
 from killswitch.inventory import Inventory, load
 from killswitch.journal import Journal
 from killswitch.model import HaltResult, UsageError

@@ -23,7 +23,7 @@ from killswitch.switch.halt import HaltRun
 from killswitch.switch.steps import OnStep, StepTable, summary
 
 if TYPE_CHECKING:
-    from killswitch.actions.venues import Venues
+    from killswitch.actions.venues.controller import Venues
     from killswitch.switch.resume import ResumeRun
 
 P = ParamSpec("P")
@@ -287,7 +287,7 @@ def _own_venues(context: Context) -> "Venues | None":
     if not context.inventory.venues:
         return None
     try:
-        from killswitch.actions.venues import Venues
+        from killswitch.actions.venues.controller import Venues
 
         venues = Venues(context.inventory)
         venues.read_credentials()

@@ -18,7 +18,7 @@ from killswitch.switch.context import Context, contained, own_fault
 from killswitch.switch.steps import StepTable, Verdicts
 
 if TYPE_CHECKING:
-    from killswitch.actions.venues import Venues
+    from killswitch.actions.venues.controller import Venues
 
 _INTERRUPTED = "interrupted before it reported; a server that has the script finishes by itself"
 _LAST_CHANCE = 1.0

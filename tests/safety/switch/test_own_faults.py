@@ -44,7 +44,11 @@ def test_odd_values_in_the_journal_block_neither_a_halt_nor_a_resume(fleet, bot)
 def test_a_fault_in_a_venue_or_a_notifier_loses_neither_the_halt_nor_its_result(
     fleet, bot, monkeypatch, method
 ):
-    for place in (f"actions.venues.Venues.{method}", "actions.venues.Venues.cancel", "notify.send"):
+    for place in (
+        f"actions.venues.controller.Venues.{method}",
+        "actions.venues.controller.Venues.cancel",
+        "notify.send",
+    ):
         monkeypatch.setattr(f"killswitch.{place}", broken)
     venues = {"main": {"ccxt": "kraken", "api_key": "${K}", "secret": "${S}", "orders": "all"}}
     result = switch_for(fleet, bot, venues=venues, notify={"chat": {"webhook": "http://127.0.0.1:1/"}}).halt(

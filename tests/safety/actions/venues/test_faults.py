@@ -158,3 +158,10 @@ async def test_a_refusal_with_no_date_leaves_the_clock_alone(ks, binance):
     binance.place()
     binance.fail(binance.listing, 503, headers={"Date": "soon"}, times=1)
     assert ((await ks.halt(binance)).status, binance.open) == (Status.DONE, set())
+
+
+async def test_another_books_refusal_does_not_cut_short_the_wait_for_a_late_order(ks, binance):
+    binance.fail("algo/futures", 401, {"code": -2015, "msg": "Invalid permissions"})
+    binance.on(binance.listing, lambda _: binance.place(), skip=1, times=1)
+    step = await ks.halt(binance, settle=0.3)
+    assert (step.status, len(binance.orders), binance.open) == (Status.UNKNOWN, 1, set())

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from killswitch.actions.venues import WORKER_PROGRAM, Venues, problems, worker_process
+from killswitch.actions.venues import worker_process
+from killswitch.actions.venues.controller import WORKER_PROGRAM, Venues, problems
 from killswitch.inventory import InventoryError, load
 from killswitch.model import Halt, Level, Status
 from tests.exchanges import KEY, SECRET
@@ -52,14 +53,12 @@ def workers():
 
 
 def pretend(monkeypatch, code):
-    monkeypatch.setattr("killswitch.actions.venues.WORKER_PROGRAM", code)
+    monkeypatch.setattr("killswitch.actions.venues.controller.WORKER_PROGRAM", code)
 
 
 def test_importing_the_actions_loads_no_third_party_module():
     heavy = "{'ccxt', 'aiohttp', 'yaml', 'pydantic', 'urllib.request'}"
-    code = (
-        f"import sys, killswitch.actions.venues, killswitch.actions.hooks; print({heavy} & set(sys.modules))"
-    )
+    code = f"import sys, killswitch.actions.venues.controller, killswitch.actions.hooks; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
@@ -120,7 +119,7 @@ async def test_a_worker_that_dies_or_wedges_makes_the_step_unknown(
     ks, opened, alpaca, monkeypatch, code, words
 ):
     pretend(monkeypatch, code)
-    monkeypatch.setattr("killswitch.actions.venues.SILENCE", 1 if "nothing" in words else 60)
+    monkeypatch.setattr("killswitch.actions.venues.controller.SILENCE", 1 if "nothing" in words else 60)
     venues, main = opened(main=alpaca.entry())
     step = await venues.cancel(main, TRADING, ks.nobody())
     assert (step.status, step.detail.endswith(words)) == (Status.UNKNOWN, True)

@@ -1,0 +1,276 @@
+"""Cancel the open orders on trading venues, through a worker process that runs ccxt.
+
+Loading ccxt holds the interpreter for about a second, and a venue's name lookup can hang a thread
+that the exit would wait for. In a process of its own, neither can hold up a signal or the result.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import importlib.util
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from killswitch.actions.command import last_words
+from killswitch.actions.venues import LINE_LIMIT
+from killswitch.actions.venues.orders import Account
+from killswitch.inventory import Inventory, MissingSecret, Secret
+from killswitch.inventory.sections.actions import Venue
+from killswitch.model import Halt, Kind, Level, Status, Step
+from killswitch.paths import state_root
+from killswitch.text import printable, seconds
+
+__all__ = ["Venues", "problems"]
+
+_NO_CCXT = "ccxt is not installed; install killswitch-orchestrator[venues]"
+
+SILENCE = 30.0
+"""How long a worker may say nothing. It has to cover loading ccxt on a machine under load."""
+
+# ccxt's packages import all of its hundred venues, which is most of its loading. So the worker puts empty
+# packages in their place, and imports only the venues that it is asked about.
+WORKER_PROGRAM = """
+import gc
+gc.set_threshold(100_000)
+import asyncio, importlib.util, sys
+for name in ("ccxt", "ccxt.async_support"):
+    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+from ccxt.base import errors, exchange
+vars(sys.modules["ccxt"]).update({name: getattr(errors, name) for name in errors.__all__})
+sys.modules["ccxt"].Exchange = exchange.Exchange
+from killswitch.actions.venues.worker_process import main
+asyncio.run(main())
+"""
+
+
+class Venues:
+    """An inventory's venues. ccxt runs in a worker process, from the first need until `close`."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._accounts: dict[str, Account | str] = {}
+        self._worker: _WorkerProcess | None = None
+
+    def read_credentials(self) -> None:
+        """Read every venue's keys now. One that is missing fails that venue's step, later."""
+        self._accounts = {
+            name: _account(one, self._inventory) for name, one in self._inventory.venues.items()
+        }
+
+    async def warm(self) -> list[str]:
+        """Load ccxt and fresh markets, so that a halt can cancel at once. Returns what went wrong."""
+        self.read_credentials()
+        steps = await asyncio.gather(
+            *(self._ask(one, {"do": "warm"}) for one in self._inventory.venues.values())
+        )
+        return [f"venue {step.name}: {step.detail}" for step in steps if not step.ok]
+
+    async def cancel(self, venue: Venue, halt: Halt, traders: "asyncio.Future[list[str]]") -> Step:
+        """Cancel now, again once `traders` names those not verified down, and read the books back."""
+        began = time.monotonic()
+        self._need_credentials()
+        accounts = (one for name, one in self._accounts.items() if name != venue.name)
+        request = {
+            "do": "cancel",
+            "assets": halt.assets if halt.level is Level.ASSET else (),
+            "peers": [dataclasses.asdict(one) for one in accounts if isinstance(one, Account)],
+        }
+        step = await self._ask(venue, request, traders)
+        return dataclasses.replace(step, elapsed=time.monotonic() - began)
+
+    async def rehearse(self, venue: Venue) -> Step:
+        """Sign in and list what a trading halt would cancel. It changes nothing."""
+        began = time.monotonic()
+        self._need_credentials()
+        step = await self._ask(venue, {"do": "rehearse"})
+        return dataclasses.replace(step, elapsed=time.monotonic() - began)
+
+    async def close(self) -> None:
+        """End the worker. A later call starts another."""
+        worker, self._worker = self._worker, None
+        if worker:
+            await worker.close()
+
+    def _need_credentials(self) -> None:
+        if not self._accounts:
+            self.read_credentials()
+
+    async def _ask(
+        self, venue: Venue, request: dict[str, Any], traders: "asyncio.Future[list[str]] | None" = None
+    ) -> Step:
+        account = self._accounts[venue.name]
+        if isinstance(account, str):
+            return Step(Kind.VENUE, venue.name, None, Status.FAILED, detail=account)
+        request = {**request, "account": dataclasses.asdict(account)}
+        try:
+            with contextlib.suppress(_WorkerEnded):  # Every request is safe to make twice.
+                return await self._live_worker().ask(request, traders)
+            return await self._live_worker().ask(request, traders)
+        except (_WorkerLost, OSError) as error:
+            cause = error if isinstance(error, _WorkerLost) else f"could not start: {error}"
+            detail = account.scrub(f"assume orders are open: the process that runs ccxt {cause}")
+            return Step(Kind.VENUE, venue.name, None, Status.UNKNOWN, detail=detail)
+
+    def _live_worker(self) -> "_WorkerProcess":
+        if self._worker and self._worker.usable:
+            return self._worker
+        if self._worker:
+            self._worker.end()
+        self._worker = _WorkerProcess(self._inventory.child_environment())
+        return self._worker
+
+
+def problems(inventory: Inventory) -> list[str]:
+    """What would fail a venue's step, as far as `check` can tell without a connection."""
+    found = {name: _problem(_account(venue, inventory)) for name, venue in inventory.venues.items()}
+    return [f"venue {name}: {problem}" for name, problem in found.items() if problem]
+
+
+def _problem(account: Account | str) -> str:
+    if isinstance(account, str):
+        return account
+    try:
+        from killswitch.actions.venues.described import connect
+
+        connect(account)
+    except Exception as error:
+        return account.scrub(str(error))
+    return ""
+
+
+def _account(venue: Venue, inventory: Inventory) -> Account | str:
+    """The venue with its keys read, or what is missing."""
+    lacks = [] if importlib.util.find_spec("ccxt") else [_NO_CCXT]
+    keys = {"apiKey": venue.api_key, "secret": venue.secret, "password": venue.password}
+    keys |= {"walletAddress": venue.wallet_address, "privateKey": venue.private_key}
+    secrets = {key: secret for key, secret in keys.items() if secret}
+    try:  # All at once, so that one message names every missing variable.
+        Secret("".join(f"${{{name}}}" for secret in secrets.values() for name in secret.names)).reveal()
+    except MissingSecret as error:
+        lacks.append(str(error))
+    if lacks:
+        return printable("; ".join(lacks))
+    return Account(
+        name=venue.name,
+        ccxt=venue.ccxt,
+        keep_protective=venue.orders == "keep-protective",
+        timeout=venue.timeout or inventory.timing.deadline,
+        settle=inventory.timing.settle,
+        credentials={key: secret.reveal().strip() for key, secret in secrets.items()},
+        sandbox=venue.sandbox,
+        symbols=list(venue.symbols),
+        options=venue.options,
+        url=venue.url,
+        books=[name.lower() for name in venue.books],
+        cache=os.path.join(state_root(), ".markets"),
+    )
+
+
+class _WorkerLost(Exception):
+    """The worker gave no step."""
+
+
+class _WorkerEnded(_WorkerLost):
+    """It crashed or was killed, so another may do better."""
+
+
+class _WorkerProcess:
+    """One worker process. Requests and answers are lines of JSON, so credentials stay in a pipe."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", WORKER_PROGRAM],
+            env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C is for the controller to answer.
+        )
+        self._numbers = itertools.count()
+        self._inboxes: dict[int, asyncio.Queue[dict[str, Any] | None]] = {}
+        self._outbox: asyncio.Queue[object] = asyncio.Queue()
+        self._noise = ""
+        self._loop = asyncio.get_running_loop()
+        self._talking = asyncio.create_task(self._talk())
+
+    @property
+    def usable(self) -> bool:
+        """Whether it can take a request from the running loop."""
+        listening = not self._talking.done() and self._loop is asyncio.get_running_loop()
+        return listening and self._process.poll() is None
+
+    async def ask(self, request: dict[str, Any], traders: "asyncio.Future[list[str]] | None" = None) -> Step:
+        """Send a request, pass on the traders' report when it comes, and wait for the step."""
+        number = next(self._numbers)
+        inbox = self._inboxes[number] = asyncio.Queue()
+
+        def pass_on(report: "asyncio.Future[list[str]]") -> None:
+            running = ["trading daemons"] if report.cancelled() or report.exception() else report.result()
+            self._outbox.put_nowait({"id": number, "traders": list(running)})
+
+        self._outbox.put_nowait({"id": number, **request})
+        if traders is not None:
+            traders.add_done_callback(pass_on)
+        try:
+            return await self._step(inbox)
+        finally:
+            del self._inboxes[number]
+            self._outbox.put_nowait({"id": number})  # If the caller gave up, so must the worker.
+
+    def end(self) -> None:
+        """End the process at once."""
+        self._process.kill()
+        self._process.wait()
+
+    async def close(self) -> None:
+        """End the process, and leave nothing of it behind."""
+        self.end()
+        if self._loop is asyncio.get_running_loop():
+            await self._talking
+
+    async def _step(self, inbox: "asyncio.Queue[dict[str, Any] | None]") -> Step:
+        try:
+            while message := await asyncio.wait_for(inbox.get(), SILENCE):
+                if "step" in message:
+                    return Step.from_dict(message["step"])
+        except TimeoutError:
+            await self.close()
+            raise _WorkerLost(f"said nothing for {seconds(SILENCE)}") from None
+        raise _WorkerEnded(f"ended: {last_words(self._noise)}" if self._noise else "ended")
+
+    async def _talk(self) -> None:
+        lines = asyncio.StreamReader(limit=LINE_LIMIT)
+        try:
+            with contextlib.ExitStack() as stack:
+                protocol = asyncio.StreamReaderProtocol(lines)
+                stack.callback(
+                    (await self._loop.connect_read_pipe(lambda: protocol, self._process.stdout))[0].close
+                )
+                pipe, _ = await self._loop.connect_write_pipe(asyncio.Protocol, self._process.stdin)
+                stack.callback(pipe.close)
+                stack.callback(asyncio.create_task(self._write(pipe)).cancel)
+                while line := await lines.readline():
+                    self._deliver(line)
+        finally:
+            self.end()
+            for inbox in self._inboxes.values():
+                inbox.put_nowait(None)
+
+    async def _write(self, pipe: asyncio.WriteTransport) -> None:
+        while True:
+            pipe.write(json.dumps(await self._outbox.get()).encode() + b"\n")
+
+    def _deliver(self, line: bytes) -> None:
+        try:
+            message = json.loads(line)
+            inbox = self._inboxes.get(message["id"], asyncio.Queue())
+        except (ValueError, TypeError, KeyError):
+            self._noise = line.decode(errors="replace")  # A warning, or the end of a traceback.
+        else:
+            inbox.put_nowait(message)
