@@ -58,7 +58,8 @@ def pretend(monkeypatch, code):
 
 def test_importing_the_actions_loads_no_third_party_module():
     heavy = "{'ccxt', 'aiohttp', 'yaml', 'pydantic', 'urllib.request'}"
-    code = f"import sys, killswitch.actions.venues.controller, killswitch.actions.hooks; print({heavy} & set(sys.modules))"
+    modules = "killswitch.actions.venues.controller, killswitch.actions.hooks"
+    code = f"import sys, {modules}; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
