@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -259,3 +260,23 @@ def test_a_selector_stops_each_workload_but_a_protected_one(rig):
     succeeded(switch.resume())
     assert (eur.running, yen.running) == (True, True)
     assert step(rig.switch(entries={"fx": selecting("desk=misspelt")}).halt(2), "fx").status == "failed"
+
+
+def test_a_cronjob_that_fell_due_is_announced_and_its_run_can_be_skipped(rig):
+    due = time.time() // 60 * 60 + (60 if time.time() % 60 < 45 else 120)
+    for name in ("runs", "skips"):
+        rig.add(name, workload="CronJob", start=False, schedule=f"{time.gmtime(due).tm_min} * * * *")
+    entries = {name: {**workloads(rig, f"cronjob/{name}"), "assets": [name]} for name in ("runs", "skips")}
+    switch = rig.switch(entries=entries)
+    succeeded(switch.halt(1, assets=list(entries)))
+    assert switch.resume(dry_run=True).warnings == ()
+    wait_until(lambda: time.time() > due + 1, timeout=90)
+    assert "cronjob/skips fell due" in succeeded(switch.resume(assets="skips", skip_missed=True)).warnings[0]
+    assert "cronjob/runs fell due" in succeeded(switch.resume()).warnings[0]
+
+    def jobs():
+        return [
+            job["metadata"]["name"].split("-")[0] for job in rig.cluster.api("GET", rig.path("Job"))["items"]
+        ]
+
+    assert wait_until(jobs) == ["runs"]
