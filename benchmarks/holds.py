@@ -18,7 +18,7 @@ WATCH = 70
 
 def controller_for(stage, name, managers):
     daemons = {bot: {"servers": "all", "role": "trading", **manager} for bot, manager in managers.items()}
-    keys = {"timing": {**TIMING, "stay_up": "500ms"}, "ssh": {"dir": f"/var/lib/{name}"}}
+    keys = {"timing": TIMING, "ssh": {"dir": f"/var/lib/{name}"}}
     path = stage.fleet.inventory(stage.folder / f"{name}.yaml", name=name, daemons=daemons, **keys)
     return Controller(stage.folder / name, path)
 

@@ -20,8 +20,8 @@ NAMES = ("btc", "eth", "sol")
 PATTERN = "^/srv/(btc|eth|sol)/daemon"
 # pyinfra knows this key exchange only by its older name.
 SSHD = {"KexAlgorithms": "curve25519-sha256,curve25519-sha256@libssh.org"}
-# The defaults, but for the deadline: a resume of 100 servers that share two cores takes longer than 10 s.
-TIMING = {"grace": "2s", "settle": "500ms", "deadline": "120s"}
+# A halt has the defaults, but for the deadline: a resume of 100 servers on two cores takes over 10 s.
+TIMING = {"grace": "2s", "settle": "500ms", "stay_up": "500ms", "deadline": "120s"}
 
 
 @dataclass(frozen=True)

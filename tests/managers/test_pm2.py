@@ -46,7 +46,7 @@ def test_cron_and_a_saved_list_are_not_held_and_only_running_instances_return(fl
     rig.pm2("stop", "1")
     rig.pm2("save")
     cron = rig.add_all({"cron": "plain"}, **settings)["cron"]
-    switch = rig.switch("many", "cron")
+    switch = rig.switch("many", "cron", watch=True)
     assert "cron_restart" in cautions(drill(controller))["a cron"]
 
     result = succeeded(switch.halt(2))
