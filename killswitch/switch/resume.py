@@ -81,9 +81,10 @@ class ResumeRun:
     def _report_problems(self) -> None:
         """A silent server that none of the released halts covered has nothing to resume."""
         planned, inventory = self.planned, self._context.inventory
-        covered = {
-            name for halt in planned.changes.released for name in plan.scope_of(inventory, halt).servers
-        }
+        # A released halt may be confined to the servers that answered, so its scope comes from the survey.
+        going = {halt.id for halt in planned.changes.released}
+        halts = (halt for halt in planned.survey.view.active if halt.id in going)
+        covered = {name for halt in halts for name in plan.scope_of(inventory, halt).servers}
         uncovered = []
         for problem in planned.survey.problems:
             if problem.server in planned.survey.folders:  # It has a record step of its own.

@@ -12,7 +12,7 @@ from killswitch.remote.targets import Target
 from killswitch.report.result import total_lines
 from killswitch.switch.undo import surprises
 from tests.fleet import require, wait_until
-from tests.safety.rig import DOWN, STATE, elsewhere, succeeded, switch_for
+from tests.safety.rig import DOWN, FULL_STOP, STATE, elsewhere, succeeded, switch_for
 
 
 @pytest.mark.parametrize("skew", [-3600, 0, 3600])
@@ -67,6 +67,20 @@ def test_silent_servers_fail_a_resume_only_if_its_halt_covered_them(fleet):
     switch.halt(2, only=["a", "far2"])
     assert [one.server for one in switch.resume().failures] == ["far2"]
     assert bot.running
+
+
+@pytest.mark.parametrize("record", ["whole", "empty"])
+def test_a_silent_server_fails_the_resume_of_a_halt_that_only_one_other_holds(
+    fleet, monkeypatch, tmp_path, record
+):
+    near, far = fleet.server("a").daemon("near"), fleet.server("b").daemon("far")
+    succeeded(switch_for(fleet, near, far).halt(**FULL_STOP))
+    if record == "empty":
+        (file,) = fleet["a"].path(f"{STATE}/halts").iterdir()
+        file.write_text("")
+    second = elsewhere(switch_for(fleet, near, far, servers={"b": DOWN}), monkeypatch, tmp_path)
+    assert "b" in [one.server for one in second.resume(pin=FULL_STOP["pin"]).failures]
+    assert not far.running
 
 
 def test_only_what_was_started_counts_as_restored(fleet):
