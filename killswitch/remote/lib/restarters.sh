@@ -132,7 +132,7 @@ ks_is_spare_loop() {
     [ -n "${ks_watching-}" ] && [ "${ks_parent#*:}" -gt "${ks_watching#*-}" ] 2>/dev/null || return 1
     ks_findings paused
     for ks_word in $ks_value; do
-        ks_identify "${ks_word%:*}" && [ "$ks_identity" = "${ks_word%:*}-${ks_word#*:}" ] && [ "$ks_word" != "$ks_parent" ] && return
+        ks_is_alive "${ks_word%:*}-${ks_word#*:}" && [ "$ks_word" != "$ks_parent" ] && return
     done
     return 1
 }

@@ -22,6 +22,9 @@ ks_identify() {
     [ "$ks_identity" != "$1-" ]
 }
 
+# ks_is_alive PID-START. The number alone may be a bystander's by now.
+ks_is_alive() { ks_identify "${1%-*}" && [ "$ks_identity" = "$1" ]; }
+
 # ks_take_turn KIND
 ks_take_turn() {
     ks_identify self
@@ -38,7 +41,7 @@ ks_is_busy() {
         [ "$ks_file" != "${ks_turn-}" ] || continue
         ks_rival=${ks_file##*/"$1"-}
         case ${ks_rival%-*} in '' | *[!0-9]*) continue ;; esac
-        ks_identify "${ks_rival%-*}" && [ "$ks_identity" = "$ks_rival" ] && return 0
+        ks_is_alive "$ks_rival" && return 0
         # Only one whose own turn it is may change the folder.
         [ -z "${ks_turn-}" ] || rm -f -- "$ks_file"
     done

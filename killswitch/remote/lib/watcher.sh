@@ -57,8 +57,7 @@ ks_find_watchers() {
     for ks_file in "$1".*-*; do
         ks_rival=${ks_file##*.}
         case ${ks_rival%-*} in '' | *[!0-9]*) continue ;; esac
-        # Its number may be a bystander's by now.
-        ! ks_identify "${ks_rival%-*}" || [ "$ks_identity" != "$ks_rival" ] || ks_watchers="$ks_watchers $ks_rival"
+        ! ks_is_alive "$ks_rival" || ks_watchers="$ks_watchers $ks_rival"
     done
     [ -n "$ks_watchers" ]
 }
@@ -124,7 +123,7 @@ ks_watch_daemons() {
 ks_clear_posts() {
     for ks_left in "$ks_dir/watch"/*.*.*-*; do
         ks_rival=${ks_left##*.}
-        case $ks_left in *".$ks_boot.$ks_rival") ks_identify "${ks_rival%-*}" && [ "$ks_identity" = "$ks_rival" ] && continue ;; esac
+        case $ks_left in *".$ks_boot.$ks_rival") ks_is_alive "$ks_rival" && continue ;; esac
         case $ks_left in *.starting) ;; *) rm -f -- "$ks_left" "${ks_left%.*}.starting" ;; esac
     done
 }
@@ -149,7 +148,7 @@ ks_has_duties() {
         [ $((ks_ticks % 25)) != 0 ] || { ks_load "${ks_word%:*}" && ks_find_holder; } || continue
         ks_duties=1
     done
-    [ -n "$ks_duties" ] || { ks_identify "${ks_starter%-*}" && [ "$ks_identity" = "$ks_starter" ]; }
+    [ -n "$ks_duties" ] || ks_is_alive "$ks_starter"
 }
 
 # Sets ks_holder to HALT.OWNER of a halt that holds the current daemon, if that is this watcher's to stop.
