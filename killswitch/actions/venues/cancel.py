@@ -106,7 +106,7 @@ class Sweep:
             doomed = await self._entry_stops(look)
             for book in dict.fromkeys(order.book for order in doomed) if act else ():
                 await self._cancel([order for order in doomed if order.book is book])
-        if act and look.errors and self.scope.whole and not self.account.keep_protective:
+        if act and look.errors and self.exchange.may_cancel_all(self.scope):
             with contextlib.suppress(Exception):  # The listing's error is the one to report.
                 self.unseen += await self.exchange.cancel_unseen()
         self.look = look

@@ -11,18 +11,11 @@ from urllib.parse import urlsplit
 from ccxt.base import errors
 from ccxt.base.exchange import __version__
 
-from killswitch.actions.venues.orders import Account
+from killswitch.actions.venues.orders import CREDENTIAL_KEYS, Account
 
 _ATTEMPTS = 3
 BACKOFF = 0.2
 LIMITED_PAUSE = 1.0
-_INVENTORY_KEYS = {
-    "apiKey": "api_key",
-    "secret": "secret",
-    "password": "password",
-    "walletAddress": "wallet_address",
-    "privateKey": "private_key",
-}
 
 
 class RateLimiter:
@@ -144,12 +137,12 @@ class CcxtClient:
     def _check_fit(self) -> None:
         name, needs = self.account.ccxt, self.api.requiredCredentials
         lacking = [key for key, needed in needs.items() if needed and not getattr(self.api, key)]
-        if unoffered := [key for key in lacking if key not in _INVENTORY_KEYS]:
+        if unoffered := [key for key in lacking if key not in CREDENTIAL_KEYS]:
             raise VenueUnusable(
                 f"{name} signs in with {unoffered[0]}, which `venues` cannot give; use a hook"
             )
         if lacking:
-            raise VenueUnusable(f"{name} needs `{_INVENTORY_KEYS[lacking[0]]}`; add it to the venue")
+            raise VenueUnusable(f"{name} needs `{CREDENTIAL_KEYS[lacking[0]]}`; add it to the venue")
         if not (self.api.has.get("fetchOpenOrders") and self.api.has.get("cancelOrder")):
             raise VenueUnusable(f"ccxt cannot list and cancel open orders on {name}; use a hook")
 

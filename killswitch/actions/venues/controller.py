@@ -19,7 +19,7 @@ from typing import Any
 
 from killswitch.actions.command import last_words
 from killswitch.actions.venues import LINE_LIMIT
-from killswitch.actions.venues.orders import Account
+from killswitch.actions.venues.orders import CREDENTIAL_KEYS, Account
 from killswitch.inventory import Inventory, MissingSecret, Secret
 from killswitch.inventory.sections.actions import Venue
 from killswitch.model import Halt, Kind, Level, Status, Step
@@ -147,9 +147,7 @@ def _problem(account: Account | str) -> str:
 def _account(venue: Venue, inventory: Inventory) -> Account | str:
     """The venue with its keys read, or what is missing."""
     lacks = [] if importlib.util.find_spec("ccxt") else [_NO_CCXT]
-    keys = {"apiKey": venue.api_key, "secret": venue.secret, "password": venue.password}
-    keys |= {"walletAddress": venue.wallet_address, "privateKey": venue.private_key}
-    secrets = {key: secret for key, secret in keys.items() if secret}
+    secrets = {name: secret for name, key in CREDENTIAL_KEYS.items() if (secret := getattr(venue, key))}
     try:  # All at once, so that one message names every missing variable.
         Secret("".join(f"${{{name}}}" for secret in secrets.values() for name in secret.names)).reveal()
     except MissingSecret as error:

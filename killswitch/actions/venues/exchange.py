@@ -237,6 +237,10 @@ class Exchange(CcxtClient, abc.ABC):
         if order.id not in accepted:
             raise errors.ExchangeError(json.dumps(answer))
 
+    def may_cancel_all(self, scope: MarketScope) -> bool:
+        """Whether the halt leaves none of the account's orders in place."""
+        return scope.whole and not self.account.keep_protective
+
     async def cancel_unseen(self) -> int:
         """Cancel the whole account's orders without a listing, where one request can. Returns how many."""
         return 0

@@ -10,6 +10,14 @@ from killswitch.assets import covers, normalise
 from killswitch.text import printable
 
 Raw = dict[str, Any]
+CREDENTIAL_KEYS = {
+    "apiKey": "api_key",
+    "secret": "secret",
+    "password": "password",
+    "walletAddress": "wallet_address",
+    "privateKey": "private_key",
+}
+"""For each of ccxt's credentials, the inventory's key."""
 
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
 

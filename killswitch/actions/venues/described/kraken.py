@@ -46,7 +46,7 @@ class Described(Exchange):
         )
 
     def batches(self, orders: Sequence[Order], scope: MarketScope) -> list[Batch]:
-        if scope.whole and not self.account.keep_protective:
+        if self.may_cancel_all(scope):
             return [Batch(orders, self._cancel_all)]
         return [Batch(portion, self._cancel_batch) for portion in portions(orders, 50)]
 

@@ -42,7 +42,7 @@ class Described(Exchange):
         )
 
     def batches(self, orders: Sequence[Order], scope: MarketScope) -> list[Batch]:
-        return [Batch(orders, self._cancel_all)] if scope.whole and not self.account.keep_protective else []
+        return [Batch(orders, self._cancel_all)] if self.may_cancel_all(scope) else []
 
     async def cancel_unseen(self) -> int:
         return len(await self._cancel_all(()))
