@@ -42,7 +42,8 @@ ks_follow_process() {
     ks_variable "$ks_client" COMPOSE_PROJECT_NAME && ks_project=$ks_value
     ks_variable "$ks_client" DOCKER_HOST && ks_host=$ks_value
     ks_client_uid=$(awk '/^Uid:/ { print $2 }' "$ks_proc/$ks_client/status" 2>/dev/null)
-    ks_follow_words || return 0
+    # One that has ended meanwhile tells nothing, so the unit's own command still has to be followed.
+    [ -n "$ks_words" ] && ks_follow_words || return 0
     ks_get followed && ks_put followed "$ks_value $ks_client"
 }
 

@@ -108,13 +108,13 @@ ks_variable() {
     fi 2>/dev/null
 }
 
-# ks_command_of PID sets ks_value to its command line.
+# ks_command_of PID sets ks_value to its command line, or to nothing once it has ended.
 ks_command_of() {
     if [ "$ks_table" = proc ]; then
         ks_value=$(tr '\0\n' '  ' <"$ks_proc/$1/cmdline")
     else
         ks_value=$(ps -ww -o args= -p "$1")
-    fi 2>/dev/null
+    fi 2>/dev/null || ks_value=
 }
 
 # ks_folder_of PID sets ks_value to its working folder.

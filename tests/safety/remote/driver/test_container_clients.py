@@ -78,3 +78,20 @@ def test_an_engine_that_gives_no_answer_leaves_the_step_unknown_until_it_does(se
     bot.wait_for_an_order()
     succeeded(halting.halt(2))
     assert bot.books == []
+
+
+def test_a_client_that_ends_before_it_is_read_is_not_taken_for_the_one_before_it(server):
+    """The engine's answer about the first client waits until the second has ended."""
+    bot, entries = run_by_a_unit(server, "first")
+    server.write("/srv/brief/docker", "#!/usr/bin/perl\nsleep;\n", mode=0o755)
+    server.unit("second.service", "[Service]\nExecStart=/srv/brief/docker container prune\n")
+    entries["second"] = {"servers": "a", "role": "trading", "systemd": "second"}
+    other = Bot(server, "stranger")
+    server.run(f"docker run -d {BOX} {other.command}")
+    real = server.run("command -v docker").stdout.strip()
+    server.install("docker", f'#!/bin/sh\nsystemctl stop second\nexec {real} "$@"\n')
+    try:
+        found = step(switch(server, entries).halt(2), "second")
+    finally:
+        server.run("rm /usr/local/sbin/docker")
+    assert (found.status, "container" in found.detail, bot.books) == ("done", False, [])
