@@ -227,10 +227,10 @@ ks_shorten_wait() {
     [ "$ks_wait" -le "$ks_need" ] || ks_wait=$ks_need
 }
 
-# The manager's first answer has come late, so nothing is checked, noted or held yet.
+# A member is new, or the manager's first answer has come late. So nothing is checked, noted or held yet.
 ks_admit_late() {
     ks_get unheard
-    [ -n "$ks_value" ] && [ "$state" != unknown ] || return 1
+    case $ks_value:$state in :* | 1:unknown) return 1 ;; esac
     ks_put phase ''
     ks_admit
     ! ks_in "$id" "$ks_open" || ks_verb hold "$id"
@@ -245,12 +245,13 @@ ks_advance() {
     # The time to give up runs from the end of its clean-up.
     ks_get cleanup
     [ -z "$ks_value" ] || [ "$phase" != killed ] || ks_put due "$ks_clock"
+    [ -n "$was" ] || ! ks_is_running || { ks_describe && ks_verb note; ks_mark_running; }
     if ks_is_gone; then
         ks_advance_gone
     elif ks_is_running && ks_came_back; then
         ks_stop_again
     elif [ "$ks_clock" -lt "$due" ] && ! ks_keeps_returning; then
-        [ -n "$was" ] || ! ks_is_running || { ks_describe && ks_verb note; ks_mark_running; }
+        return
     elif ks_is_unaware; then
         # shellcheck disable=SC2086
         kill -STOP $pids 2>/dev/null
@@ -359,7 +360,6 @@ ks_has_unkilled() {
 # Its return may have shown which loop to pause, or be a rare one that the watcher can deal with. One that
 # is back for the third time is running, whoever stops it.
 ks_stop_again() {
-    [ -n "$was" ] || { ks_verb note; ks_mark_running; }
     ks_get comebacks && ks_put comebacks "x$ks_value"
     ks_get paused_loop
     if [ "$comebacks" != xxx ] && { [ -n "$ks_value" ] || ks_will_watch; }; then

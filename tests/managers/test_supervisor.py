@@ -6,6 +6,18 @@ from tests.managers.rigs.base import IMPATIENT
 from tests.managers.rigs.supervisor import Supervisor
 from tests.safety.rig import entry, step, succeeded
 
+ANSWERS_ONCE_UNTIL_THE_STOP = """\
+#!/bin/sh
+if [ "$3" = status ] && [ ! -e /tmp/stopped ]; then
+    printf x >>/tmp/calls
+    [ "$(cat /tmp/calls)" = xx ] || exit 1
+fi
+/usr/bin/supervisorctl "$@"
+code=$?
+[ "$3" != stop ] || touch /tmp/stopped
+exit $code
+"""
+
 
 def test_a_groups_program_stops_while_still_starting_and_a_reload_shows_in_status(fleet):
     rig = Supervisor(fleet)
@@ -65,3 +77,14 @@ def test_a_group_with_a_protected_member_is_not_stopped_whole_while_its_listing_
     entries = {"desk": rig.entry("desk:*"), "guard": rig.entry("desk:guard", "protected")}
     assert step(rig.switch(entries=entries, timing=IMPATIENT).halt(2), "desk").status == "unknown"
     assert (bot.running, guard.running) == (True, True)
+
+
+def test_a_member_that_is_first_heard_of_late_and_then_gets_no_answer_comes_back(fleet):
+    rig = Supervisor(fleet)
+    bot = rig.add_all({"bot": "plain"}, more="[group:desk]\nprograms=bot\n")["bot"]
+    rig.server.install("supervisorctl", ANSWERS_ONCE_UNTIL_THE_STOP)
+    switch = rig.switch(entries={"desk": rig.entry("desk:*")})
+    succeeded(switch.halt(2))
+    assert not bot.running
+    succeeded(switch.resume())
+    assert bot.running

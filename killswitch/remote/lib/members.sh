@@ -65,7 +65,7 @@ ks_define_member() {
     ! ks_in "$id" "$ks_protected" || ks_protected="$ks_protected $ks_new" ks_protected_keys="$ks_protected_keys $ks_key"
     ks_declare "$ks_new"
     ks_load "$ks_new"
-    ks_put unheard 1
+    ks_put unheard new
     ks_recall_earlier
     ks_load "$ks_set_id"
 }
