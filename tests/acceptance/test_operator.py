@@ -66,8 +66,9 @@ def fence_steps(result):
 
 
 def power_switch(server):
-    """A fence that really cuts the power, and really looks."""
-    return {"run": f"kill -KILL {server.pid}", "verify": f"sleep 0.3; ! test -e /proc/{server.pid}/cwd"}
+    """It really cuts the power, and really looks. An init ends only after all else in its server."""
+    off = f"! grep -qs '^State:.[^Z]' /proc/{server.pid}/status"
+    return {"run": f"kill -KILL {server.pid}", "verify": off}
 
 
 def test_a_fence_cuts_off_only_the_server_that_could_not_be_verified(firm, controller):
