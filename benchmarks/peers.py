@@ -1,14 +1,22 @@
 """The tools that people use today, each set up for its best: all servers at once, a cheap key
-exchange, no fact gathering, and one `pkill` with no read-back."""
+exchange, no fact gathering, and the shell's own `kill` on a pidfile, with no read-back."""
 
 import os
 import sys
 from pathlib import Path
 
-from benchmarks.stage import PATTERN
-
 BIN = Path(sys.executable).parent
-KILL = f"pkill -f '{PATTERN}'"
+KILL = "read -r pids </run/bots.pid; kill $pids"
+
+
+def ssh_config(stage):
+    fleet, folder = stage.fleet, stage.folder
+    config = folder / "ssh_config"
+    config.write_text(
+        f"User root\nIdentityFile {fleet.key}\nIdentitiesOnly yes\nUserKnownHostsFile {fleet.known_hosts}\n"
+        "KexAlgorithms curve25519-sha256\nBatchMode yes\n"
+    )
+    return config
 
 
 def peers(stage):
@@ -16,11 +24,7 @@ def peers(stage):
     fleet, folder = stage.fleet, stage.folder
     hosts = [server.address for server in stage.servers]
     listed, width = ",".join(hosts), str(len(hosts))
-    config = folder / "ssh_config"
-    config.write_text(
-        f"User root\nIdentityFile {fleet.key}\nIdentitiesOnly yes\nUserKnownHostsFile {fleet.known_hosts}\n"
-        "KexAlgorithms curve25519-sha256\nBatchMode yes\n"
-    )
+    config = ssh_config(stage)
     data = {"ssh_user": "root", "ssh_key": str(fleet.key), "ssh_known_hosts_file": str(fleet.known_hosts)}
     (folder / "hosts.py").write_text(f"fleet = ({hosts!r}, {data!r})\n")
     env = {
@@ -33,8 +37,8 @@ def peers(stage):
         "ANSIBLE_SSH_USETTY": "0",
     }
     commands = {
-        "pdsh": ["pdsh", "-S", "-R", "ssh", "-f", width, "-w", listed, KILL],
-        "clush": ["clush", "-S", "-f", width, "-o", f"-F {config}", "-w", listed, KILL],
+        "pdsh": ["/usr/bin/pdsh", "-S", "-R", "ssh", "-f", width, "-w", listed, KILL],
+        "clush": ["/usr/bin/clush", "-S", "-f", width, "-o", f"-F {config}", "-w", listed, KILL],
         "Ansible (raw)": [BIN / "ansible", "all", "-i", f"{listed},", "-f", width, "-m", "raw", "-a", KILL],
         "pyinfra": [BIN / "pyinfra", "-y", "--parallel", width, folder / "hosts.py", "exec", "--", KILL],
     }

@@ -15,33 +15,22 @@ import sys
 from pathlib import Path
 
 from benchmarks.peers import peers
-from benchmarks.stage import Lap, staged, usage_of, verdict
+from benchmarks.stage import Lap, staged, verdict
 
 ARMED, COLD, FLOOR = "killswitch, armed", "killswitch, cold", "floor"
 
 
-def armed_lap(stage, controller, serve):
-    """The CPU is the command's, plus that of `serve` until the resume has ended. The memory is serve's."""
-    stage.start_daemons()
-    before, _ = usage_of(serve.pid)
-    lap = stage.halt(controller)
-    after, megabytes = usage_of(serve.pid)
-    return dataclasses.replace(lap, cpu=lap.cpu + after - before, megabytes=megabytes)
-
-
 def race(stage, rounds, only):
-    armed, cold = stage.controller("armed"), stage.controller("cold")
-    with stage.serving(armed) as serve:
-        runners = {
-            FLOOR: functools.partial(stage.lap, None, None),
-            ARMED: functools.partial(armed_lap, stage, armed, serve),
-            COLD: functools.partial(stage.halt, cold),
-            **{name: functools.partial(stage.lap, *command) for name, command in peers(stage).items()},
-        }
-        laps = {name: [] for name in runners if not only or any(word in name for word in only)}
-        for _ in range(rounds + 1):
-            for name, taken in laps.items():
-                taken.append(runners[name]())
+    runners = {
+        FLOOR: functools.partial(stage.lap, None, None),
+        ARMED: functools.partial(stage.armed_halt, stage.controller("armed")),
+        COLD: functools.partial(stage.halt, stage.controller("cold")),
+        **{name: functools.partial(stage.lap, *command) for name, command in peers(stage).items()},
+    }
+    laps = {name: [] for name in runners if not only or any(word in name for word in only)}
+    for _ in range(rounds + 1):
+        for name, taken in laps.items():
+            taken.append(runners[name]())
     return {name: taken[1:] for name, taken in laps.items()}
 
 
@@ -56,7 +45,8 @@ def judge(servers, deaths):
         yield verdict("armed, at least 3x faster than pdsh", f"{armed:.1f}x", armed >= 3)
         yield verdict("cold, at most 2x pdsh's time", f"{cold:.2f}x", cold <= 2)
     else:
-        yield verdict("armed, at least 10x faster than pdsh", f"{armed:.1f}x", armed >= 10)
+        yield verdict("armed, at least 15x faster than pdsh", f"{armed:.1f}x", armed >= 15)
+        yield verdict("cold, no slower than pdsh", f"{cold:.2f}x its time", cold <= 1)
         share = deaths[COLD] / fastest
         yield verdict("cold, no slower than the fastest peer", f"{share:.2f}x its time", share <= 1)
 

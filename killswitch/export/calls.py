@@ -15,6 +15,7 @@ from killswitch.inventory import Inventory, Registry, Server
 from killswitch.model import Halt, Kind, Level, Role, Status, Step
 from killswitch.remote import Job, jobs, quote
 from killswitch.remote.script import assign
+from killswitch.remote.site import Site
 from killswitch.remote.targets import Target
 
 _MARK = os.urandom(12).hex()
@@ -93,7 +94,7 @@ def script_plan(inventory: Inventory) -> ScriptPlan:
         planned = plan.make(inventory, halt)
         for part in planned.servers:
             there = tuple(targets[daemon.name] for daemon in placed.get(part.server.name, ()))
-            site = jobs.Site.of(inventory, part.server, there, env_files.get(part.server.name, ()))
+            site = Site.of(inventory, part.server, there, env_files.get(part.server.name, ()))
             servers[part.server.name].work[level] = _halt_work(site, halt, part)
         # The script judges the assets that it is given.
         whole.faults[level] = [fault for fault in planned.faults if level is not Level.ASSET]
@@ -114,7 +115,7 @@ def _is_sqlite(inventory: Inventory, step: Step) -> bool:
     return step.kind is Kind.REGISTRY and bool(inventory.registries[step.name].sqlite)
 
 
-def _halt_work(site: jobs.Site, halt: Halt, part: plan.ServerPlan) -> PlannedJob:
+def _halt_work(site: Site, halt: Halt, part: plan.ServerPlan) -> PlannedJob:
     known = {target.name: target for target in site.daemons}
     targets = [*(known[daemon.name] for daemon in part.daemons), *map(Target.of, part.env_files)]
     job = jobs.halt_job(site, halt, blank("record"), targets, part.gated, (), blank("now"))

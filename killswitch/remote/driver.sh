@@ -31,6 +31,15 @@ ks_begin() {
     ks_owes_record=1
 }
 
+# ks_go_first INVENTORY KEYS signals the daemons that a look-ahead has found (lib/ahead.sh), if it was of this inventory.
+ks_go_first() {
+    [ "${ks_ahead_of-}" = "$1" ] || return 0
+    ks_first_pass "$2"
+    [ -n "$ks_signalled" ] || return 0
+    ks_each ks_replay
+    ks_await_second_pass
+}
+
 # Reading the record back can wait until the first signals are out.
 ks_report_record() {
     [ -n "${ks_owes_record-}" ] || return 0
@@ -451,7 +460,7 @@ ks_count_protected() {
     ks_alive=
     for ks_next in $ks_protected; do
         ks_load "$ks_next"
-        [ -z "$pids" ] || ks_alive="$ks_alive $id"
+        [ -z "$pids" ] && ! ks_in "$key" "${ks_were_alive-}" || ks_alive="$ks_alive $id"
     done
 }
 

@@ -1,4 +1,4 @@
-"""Runs jobs on servers: one connection each, under one deadline, with every fault as a result."""
+"""Runs jobs on servers: one connection each, under a deadline, with every fault as a result."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,13 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 from killswitch.inventory import Inventory, Server
 from killswitch.remote.events import NONCE_LENGTH, Event, EventReader, Outcome
-from killswitch.remote.script import CORE, STANDBY, Job, frame, kept, library, to_bytes
+from killswitch.remote.script import AHEAD, CORE, STANDBY, Job, frame, kept, library, to_bytes
 from killswitch.text import printable, seconds
 from killswitch.transport import Connector, Shell, Unreachable
 
 _TRIES = 3
+_LONGEST = 10
+"""However much a job reports, it gets only this many times its timeout."""
 
 
 class ConnectionLost(Exception):
@@ -25,6 +27,7 @@ class ServerSession:
     def __init__(self, shell: Shell) -> None:
         self.shell = shell
         self._loaded: set[str] = set()
+        self._functions: dict[str, str] = {}
         self._jobs: dict[str, asyncio.Queue[Event | None]] = {}
         self.ended = asyncio.create_task(self._read())
         """Done once the shell has gone."""
@@ -32,13 +35,29 @@ class ServerSession:
     def load(self, needs: Iterable[str]) -> None:
         """Send the shell files that it does not have yet."""
         self._send(self._missing(needs))
+        self._functions.clear()
         self._prime()
+
+    def prepare(self, job: Job) -> None:
+        """Send the fixed part of a job now, so that a short line will start it."""
+        if job.fixed not in self._functions:
+            name = self._functions[job.fixed] = f"ks_prepared_{len(self._functions)}"
+            self.tell(f"{name}() {{\n{job.fixed}\n}}")
+
+    def tell(self, command: str) -> None:
+        """Have the session's own shell run a command that is over at once."""
+        self._send(to_bytes(f"{command}\n"))
 
     async def run(self, job: Job, on_event: Callable[[Event], None]) -> str:
         """Run a job to its end marker and return "", or say why it stopped short."""
         nonce = os.urandom(NONCE_LENGTH // 2).hex()
         events = self._jobs[nonce] = asyncio.Queue()
-        self._send(self._missing(job.needs) + to_bytes(frame(job.body, nonce, job.urgent)))
+        prepared = self._functions.get(job.fixed)
+        body = job.body.replace(job.fixed, prepared) if prepared else job.body
+        self._send(self._missing(job.needs) + to_bytes(frame(body, nonce, job.urgent)))
+        if job.urgent and AHEAD in self._loaded:
+            # One turn of the loop later, every other server has had its first pass.
+            asyncio.get_running_loop().call_soon(self.tell, "ks_second_pass")
         try:
             while not (self.ended.done() and events.empty()) and (event := await events.get()):
                 if event.name == "end":
@@ -62,7 +81,7 @@ class ServerSession:
 
     def _prime(self) -> None:
         if STANDBY in self._loaded:
-            self._send(b"ks_prime\n")
+            self.tell("ks_prime")
 
     def _missing(self, needs: Iterable[str]) -> bytes:
         names = [name for name in dict.fromkeys((CORE, *needs)) if name not in self._loaded]
@@ -77,6 +96,30 @@ class ServerSession:
                     self._jobs[nonce].put_nowait(event)
         for events in self._jobs.values():
             events.put_nowait(None)
+
+
+class _Deadline:
+    """A job's time, which starts again with each event."""
+
+    def __init__(self, job: Job, start: float) -> None:
+        self._job, self._allowed = job, job.timeout
+        self._end = start + _LONGEST * (job.timeout + job.extra)
+        self.due = start + job.timeout
+
+    async def run(self, session: ServerSession, take: Callable[[Event], None]) -> str:
+        def hear(event: Event) -> None:
+            self._allowed = self._job.timeout + self._job.extra
+            self.due = min(asyncio.get_running_loop().time() + self._allowed, self._end)
+            limit.reschedule(self.due)
+            take(event)
+
+        async with asyncio.timeout_at(self.due) as limit:
+            return await session.run(self._job, hear)
+
+    def explain(self, server: str) -> str:
+        if self.due < self._end:
+            return f"no answer from {server} within {seconds(self._allowed)}"
+        return f"{server} was still at work after {seconds(_LONGEST * self._allowed)}; raise timing.deadline"
 
 
 class Fleet:
@@ -97,6 +140,14 @@ class Fleet:
             self._users[server.name] -= 1
             if not self._users[server.name]:
                 self._drop(server.name)
+
+    @contextlib.asynccontextmanager
+    async def keep_all(self, servers: Iterable[Server]) -> AsyncIterator[None]:
+        """`keep` each, unless some would then wait for the file descriptors that others hold."""
+        async with contextlib.AsyncExitStack() as kept:
+            for server in servers if self._connector.fits_all else ():
+                await kept.enter_async_context(self.keep(server))
+            yield
 
     async def run(self, server: Server, job: Job, on_event: Callable[[Event], None] | None = None) -> Outcome:
         """Run a job, and run it again while time remains if the connection is cut."""
@@ -129,21 +180,22 @@ class Fleet:
 
     async def _attempt(self, server: Server, job: Job, take: Callable[[Event], None]) -> str:
         clock = asyncio.get_running_loop().time
-        asked, left, deadline, cut = clock(), job.timeout, 0.0, ""
+        asked, left, cut = clock(), job.timeout, ""
+        deadline: _Deadline | None = None
         for _ in range(_TRIES):
             try:
                 session = await self.connect(server, left)
                 # The time that a server waited for its turn is not held against it.
-                deadline = deadline or max(asked, session.shell.started) + job.timeout
-                async with asyncio.timeout_at(deadline):
-                    return await session.run(job, take)
+                deadline = deadline or _Deadline(job, max(asked, session.shell.started))
+                try:
+                    return await deadline.run(session, take)
+                except TimeoutError:
+                    session.close()
+                    return deadline.explain(server.name)
+                except ConnectionLost as error:
+                    cut, left = f"lost {server.name} part-way ({error})", max(deadline.due - clock(), 0.1)
             except Unreachable as error:
                 return f"{cut}; {error}" if cut else str(error)
-            except TimeoutError:
-                session.close()
-                return f"no answer from {server.name} within {seconds(job.timeout)}"
-            except ConnectionLost as error:
-                cut, left = f"lost {server.name} part-way ({error})", max(deadline - clock(), 0.1)
         return cut
 
     async def _open(self, server: Server, timeout: float) -> ServerSession | Unreachable:

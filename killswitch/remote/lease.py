@@ -8,6 +8,7 @@ from killswitch.model import Halt
 from killswitch.remote import jobs
 from killswitch.remote.events import NONCE_LENGTH
 from killswitch.remote.script import Job, assign, frame, quote
+from killswitch.remote.site import Site
 from killswitch.remote.state import encode_record
 from killswitch.remote.targets import Target, owner
 
@@ -20,7 +21,7 @@ _LOOKS = 10
 class Lease:
     """One controller's hold on one server. Each inventory has a lease of its own there."""
 
-    site: jobs.Site
+    site: Site
     inventory_name: str
     controller: str
     seconds: float

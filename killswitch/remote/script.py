@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 CORE = "lib/core.sh"
 STANDBY = "lib/standby.sh"
+AHEAD = "lib/ahead.sh"
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +17,13 @@ class Job:
     needs: tuple[str, ...] = ()
     """The files of this package that define what the body calls."""
     timeout: float = 10.0
+    """For the login and the first event, and then for each further one."""
     urgent: bool = False
-    """It takes the scanners that a kept session has waiting."""
+    """It takes the look-ahead and the scanners that a kept session has waiting."""
+    extra: float = 0.0
+    """What the size of the work adds to the timeout, once the server has shown that it is alive."""
+    fixed: str = ""
+    """The part of the body that is the same each time, so that a kept session can have it beforehand."""
 
 
 def quote(text: str) -> str:
@@ -56,7 +62,7 @@ def frame(body: str, nonce: str, urgent: bool = False) -> str:
     script's input, which its children would eat. `jobs` makes the shell forget finished ones.
     """
     if urgent:
-        return f"{{ (\nks_job {nonce} standby\n{body}\nks_end\n) </dev/null & ks_dismiss; }}\n"
+        return f"{{ (\nks_job {nonce} standby\n{body}\nks_end\n) </dev/null & ks_dismiss; ks_ahead_of=; }}\n"
     return f"jobs >/dev/null\n(\nks_job {nonce}\n{body}\nks_end\n) </dev/null &\n"
 
 

@@ -76,11 +76,12 @@ class KeptConnection:
         sound = self.session and not self.session.ended.done() and not self._doubted.is_set()
         return self.session if sound else None
 
-    async def until_armed(self) -> None:
-        """Return once there is a session to trust."""
-        while not self.trusted:
+    async def until_armed(self) -> ServerSession:
+        """The session, once there is one to trust."""
+        while not (session := self.trusted):
             self._up.clear()
             await self._up.wait()
+        return session
 
     def doubt(self) -> None:
         """It owes an answer. Open another connection, and use that if it is ready first."""

@@ -243,8 +243,15 @@ class _ServerState:
 class Enforcer:
     """Halts a server that lacks an active halt, and stops an unwatched daemon that has come back."""
 
-    def __init__(self, context: Context, kept: KeptConnections, venues: "Venues | None", log: Log) -> None:
-        self._context, self._kept, self._log = context, kept, log
+    def __init__(
+        self,
+        context: Context,
+        kept: KeptConnections,
+        venues: "Venues | None",
+        log: Log,
+        on_release: Callable[[], None],
+    ) -> None:
+        self._context, self._kept, self._log, self._on_release = context, kept, log, on_release
         self._reapplier = Reapplier(context, venues, log)
         self._clock = asyncio.get_running_loop().time
         self._watches: dict[str, _ServerState] = {}
@@ -330,6 +337,8 @@ class Enforcer:
                 self._wanted.setdefault(one.server.name, []).append((halt, one))
 
     def _tell_news(self, earlier: ActiveHalts) -> None:
+        if any(halt.id in self._view.released for halt in earlier.active):
+            self._on_release()
         known = {halt.id for halt in (*earlier.active, *self._memory.active)}
         for halt in (halt for halt in self._view.active if halt.id not in known):
             where = f" on {', '.join(halt.only)}" if halt.only else ""

@@ -15,6 +15,7 @@ from killswitch.model import HaltResult, UsageError
 from killswitch.paths import state_root
 from killswitch.remote import jobs
 from killswitch.report.result import verdict
+from killswitch.serve.ahead import LookAhead
 from killswitch.serve.connections import Connections, KeptFleet
 from killswitch.serve.enforce import Enforcer
 from killswitch.serve.lease import Leases
@@ -201,7 +202,8 @@ class Runtime:
         self._context = Context(inventory, self.switch.journal, self.fleet)
         self.journal = Journal(inventory.name)
         """For the entries of `serve` itself, so that it never takes a halt's warnings."""
-        self.enforcer = Enforcer(self._context, self.fleet, self._venues, service.log)
+        self.ahead = LookAhead(self._context, self.fleet, service.say)
+        self.enforcer = Enforcer(self._context, self.fleet, self._venues, service.log, self.ahead.hurry)
         self._leases = Leases(self._context, self.fleet, _controller(inventory), service.log)
         self._duties: list[asyncio.Task[None]] = []
 
@@ -218,7 +220,7 @@ class Runtime:
             self._service.say(
                 f"warning: its environment lacks {', '.join(missing)}; set that, and restart it"
             )
-        duties = [self.enforcer.run, self._leases.hold, self._warm_venues]
+        duties = [self.enforcer.run, self.ahead.run, self._leases.hold, self._warm_venues]
         self._duties = [self._service.tasks.spawn(self._persist(duty)) for duty in duties]
 
     async def shut_down(self) -> None:
@@ -228,7 +230,8 @@ class Runtime:
 
     async def give_way(self, successor: "Runtime") -> None:
         """End the duties, and hang up once the halts that began here are over."""
-        self._duties[0].cancel()  # The successor enforces, and may protect what this inventory would stop.
+        for duty in self._duties[:2]:
+            duty.cancel()  # The successor enforces and looks, and may protect what this inventory would stop.
         await self._leases.leave(successor._inventory)
         self._end_duties()
         activity = self._service.activity

@@ -176,19 +176,22 @@ class KillSwitch:
         )
         # A start can take long, so a resume never uses the connections that are kept for halts.
         with self._context(len(self.inventory.servers), interrupt, kept=False) as context:
-            resuming = ResumeRun(context, await plan_resume(context, request), table)
-            level = resuming.planned.level
-            refusal = (
-                None
-                if dry_run
-                else await guards.check_pin(self.inventory, guards.resume_level(level, restore_tokens), pin)
-            )
-            if not refusal:
-                resuming.plan()
-            if dry_run or refusal:
-                result = _resume_result(self.inventory, resuming, table)
-                return await _conclude(context, _not_started(result, refusal))
-            return await context.see_through(self._run_resume(context, resuming, table))
+            async with context.fleet.keep_all(self.inventory.servers.values()):
+                resuming = ResumeRun(context, await plan_resume(context, request), table)
+                level = resuming.planned.level
+                refusal = (
+                    None
+                    if dry_run
+                    else await guards.check_pin(
+                        self.inventory, guards.resume_level(level, restore_tokens), pin
+                    )
+                )
+                if not refusal:
+                    resuming.plan()
+                if dry_run or refusal:
+                    result = _resume_result(self.inventory, resuming, table)
+                    return await _conclude(context, _not_started(result, refusal))
+                return await context.see_through(self._run_resume(context, resuming, table))
 
     async def status_async(self, *, only: Names = ()) -> FleetStatus:
         """Ask the servers which halts are active, and what each daemon is really doing."""

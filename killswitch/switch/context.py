@@ -11,7 +11,7 @@ from killswitch.inventory import Inventory, Server
 from killswitch.journal import Journal
 from killswitch.model import Status, Step
 from killswitch.remote import Fleet
-from killswitch.remote.jobs import Site
+from killswitch.remote.site import Site
 from killswitch.remote.targets import Target
 from killswitch.switch.pending import NoteKeeper
 from killswitch.text import printable

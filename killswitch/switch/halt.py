@@ -243,6 +243,11 @@ class ServerResult:
     """It has released this halt, and did nothing."""
 
 
+def targets_of(context: Context, plan: ServerPlan) -> list[Target]:
+    """What a server's job stops and locks, in the order of its steps."""
+    return [*(context.targets[daemon.name] for daemon in plan.daemons), *map(Target.of, plan.env_files)]
+
+
 async def stop_server(
     context: Context,
     encoded: EncodedHalt,
@@ -251,7 +256,7 @@ async def stop_server(
 ) -> ServerResult:
     """Run the halt's script there, and put a verdict for each of its steps on the table."""
     server = plan.server
-    targets = [*(context.targets[daemon.name] for daemon in plan.daemons), *map(Target.of, plan.env_files)]
+    targets = targets_of(context, plan)
     listener = _HaltEvents(context, encoded.halt, plan, targets, table)
     try:
         job = jobs.halt_job(

@@ -52,7 +52,10 @@ class Connector:
         self._environment = inventory.child_environment()
         self._config_file = os.environ.get("KILLSWITCH_SSH_CONFIG") or None
         self._scope = TaskScope()
-        self._queue = LoginQueue(descriptor_budget(2 * DESCRIPTORS * max(servers, HANDFUL)))
+        wanted = 2 * DESCRIPTORS * max(servers, HANDFUL)
+        self._queue = LoginQueue(descriptor_budget(wanted))
+        self.fits_all = self._queue.descriptors.size >= wanted
+        """Whether every server can be open at the same time."""
         self._openssh = OpenSsh(self._environment, self._config_file, self._scope, lasting)
         self._by_ssh = _Router(self._openssh, self._queue, self._scope)
         self._by_asyncssh = _Router(LazyAsyncSsh(self._queue, self._scope, lasting), self._queue, self._scope)

@@ -10,7 +10,8 @@ import time
 _BOT = """\
 #!/usr/bin/perl
 use Socket;
-$SIG{TERM} = $SIG{PIPE} = 'IGNORE';
+$SIG{PIPE} = 'IGNORE';
+$SIG{TERM} = 'HABIT';
 while (1) {
     socket my $venue, AF_INET, SOCK_STREAM, 0;
     setsockopt $venue, 6, 1, 1;
@@ -43,9 +44,10 @@ class OrderCounter:
             key.fileobj.close()
         self._selector.close()
 
-    def bot(self, server, name, user="root"):
-        """Install /srv/NAME/bot, which ignores TERM. Returns its command and its pattern."""
+    def bot(self, server, name, user="root", stubborn=True):
+        """Install /srv/NAME/bot, which ignores TERM if stubborn. Returns its command and its pattern."""
         text = _BOT.replace("PORT", str(self._listener.getsockname()[1])).replace("NAME", name)
+        text = text.replace("HABIT", "IGNORE" if stubborn else "DEFAULT")
         os.chown(server.write(f"/srv/{name}/bot", text, mode=0o755).parent, *[server.uids[user]] * 2)
         return f"/srv/{name}/bot", f"^/usr/bin/perl /srv/{name}/bot$"
 

@@ -30,6 +30,8 @@ VERBS = {
     "start",
     "needs",
     "claims",
+    "ahead",
+    "first",
     "rehearse",
 }
 

@@ -1,4 +1,5 @@
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.fleet import wait_until
 from tests.fleet.processes import signal_all
@@ -88,3 +89,17 @@ def test_a_member_that_is_first_heard_of_late_and_then_gets_no_answer_comes_back
     assert not bot.running
     succeeded(switch.resume())
     assert bot.running
+
+
+def test_one_client_asks_for_all_and_a_stubborn_program_holds_up_no_other(fleet):
+    rig = Supervisor(fleet)
+    daemons = rig.add_all({"first": "stubborn", **{f"bot{number}": "plain" for number in range(7)}})
+    clients, stubborn = rig.count_clients(), daemons.pop("first")
+    switch = rig.switch("first", *daemons, timing={"grace": "60s", "settle": "100ms"})
+    with ThreadPoolExecutor() as pool:
+        halting = pool.submit(switch.halt, 2)
+        wait_until(lambda: not any(daemon.running for daemon in daemons.values()))
+        assert stubborn.running
+        assert 2 <= clients() < len(daemons)
+        stubborn.kill()
+        succeeded(halting.result())

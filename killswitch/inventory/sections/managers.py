@@ -185,7 +185,7 @@ class Process(Manager):
     kind = "process"
     shorthand = "match"
     identified_by = ("match", "user")
-    verbs = ("probe", "note", "finish", "start", "check", "rehearse")
+    verbs = ("probe", "note", "finish", "start", "check", "ahead", "rehearse")
     needs = ("lib/environment.sh", "lib/environment.awk")
     shares_lane = True
     names_processes = False
@@ -213,7 +213,19 @@ class Systemd(Manager):
     kind = "systemd"
     shorthand = "unit"
     identified_by = ("unit", "user")
-    verbs = ("probe", "note", "stop", "hold", "kill", "finish", "release", "start", "rehearse")
+    verbs = (
+        "probe",
+        "note",
+        "stop",
+        "hold",
+        "kill",
+        "finish",
+        "release",
+        "start",
+        "ahead",
+        "first",
+        "rehearse",
+    )
     named_by = "unit"
     scope = ("user",)
     shares_lane = True

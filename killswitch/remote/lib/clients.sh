@@ -76,7 +76,19 @@ ks_ask_as() {
         ks_limit=$((grace / 100 + 60))
         ks_as "$@"
     ) >/dev/null 2>&1 &
-    ks_put asker "$!"
+    ks_note_asker "$!"
+}
+
+# ks_ask_for_all IDS COMMAND... is one such request for several daemons.
+ks_ask_for_all() {
+    ks_asked_for=$1
+    shift
+    ks_ask "$@"
+    for ks_other in $ks_asked_for; do ks_load "$ks_other" && ks_note_asker "$!"; done
+}
+
+ks_note_asker() {
+    ks_put asker "$1"
     # The grace is the daemon's, and this client will take as long to start as the last one did.
     ks_get lagged
     [ -n "$ks_value$phase" ] || { ks_put lagged 1 && ks_put due "$((due + ${ks_lag:-0}))"; }

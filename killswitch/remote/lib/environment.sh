@@ -6,27 +6,41 @@
 
 # ks_save_environment PID. It has to come before the signal. The first one that a halt saves stands.
 ks_save_environment() {
-    [ -n "${ks_halt-}" ] && [ "$ks_table" = proc ] || return 0
-    ks_saved=$ks_dir/saved/$key.$ks_halt.env ks_folder=$ks_proc/$1
-    set -- "$1" "$ks_dir/saved/$key".*.env
-    [ ! -e "$2" ] || ! ks_was_seen_running || return 0
-    ks_start_of "$1" && ks_put started_at "$ks_value"
-    umask 077
-    ks_create "$ks_saved" ''
-    umask "${ks_umask:-022}"
-    [ "$ks_status" = 0 ] || return 0
-    # A process that is on its way out has an empty one.
-    if cat "$ks_folder/environ" >"$ks_saved" 2>/dev/null && { [ -s "$ks_saved" ] || [ -e "$ks_folder/cwd" ]; }; then
-        ks_fact environment "$ks_halt"
-        ks_put unchecked "$ks_saved"
-    else
-        rm -f -- "$ks_saved"
+    [ -n "${ks_halt-}$ks_looking" ] && [ "$ks_table" = proc ] || return 0
+    ks_folder=$ks_proc/$1
+    if [ -z "$ks_looking" ]; then
+        ks_write_environment ks_copy_environment || return 0
+    elif ks_text=$(od -An -v -to1 "$ks_folder/environ" 2>/dev/null); then
+        # A variable cannot hold a NUL. This stays in the memory of the session's shell.
+        ks_defer ks_write_environment printf %b "$(printf %s "$ks_text" | tr -d '\n' | sed 's/  */\\0/g')"
     fi
+    ks_start_of "$1" && ks_put started_at "$ks_value"
     ks_output_of "$ks_folder/fd/1" && ks_output=$ks_value
     # shellcheck disable=SC3013
     [ "$ks_folder/fd/2" -ef "$ks_folder/fd/1" ] || ks_output_of "$ks_folder/fd/2"
     [ -z "$ks_output$ks_value" ] || ks_fact output "$ks_output" "$ks_value"
 }
+
+# ks_write_environment COMMAND... saves what that prints. It fails if it is not this halt's to save.
+ks_write_environment() {
+    for ks_saved in "$ks_dir/saved/$key".*.env; do
+        [ ! -e "$ks_saved" ] || ! ks_was_seen_running || return 1
+    done
+    ks_saved=$ks_dir/saved/$key.$ks_halt.env
+    umask 077
+    ks_create "$ks_saved" ''
+    umask "${ks_umask:-022}"
+    [ "$ks_status" = 0 ] || return 1
+    if "$@" >"$ks_saved" 2>/dev/null; then
+        ks_fact environment "$ks_halt"
+        ks_put unchecked "$ks_saved"
+    else
+        rm -f -- "$ks_saved"
+    fi
+}
+
+# A process that is on its way out has an empty one.
+ks_copy_environment() { cat "$ks_folder/environ" && { [ -s "$ks_saved" ] || [ -e "$ks_folder/cwd" ]; }; }
 
 # A terminal or a pipe will be gone, so only a file is kept.
 ks_output_of() {
@@ -117,8 +131,6 @@ ks_print_redirections() {
     [ -z "${1-}" ] || { ks_quote "$1" && printf '%s\n' "command exec >>$ks_value"; }
     [ -z "${2-}" ] || { ks_quote "$2" && printf '%s\n' "command exec 2>>$ks_value"; }
 }
-
-ks_quote() { ks_fill "$1" "'" "'\\''" && ks_value="'$ks_value'"; }
 
 # ks_count_lost_variables UID FOLDER PID sets ks_value. An environment reads as empty during an exec.
 ks_count_lost_variables() {

@@ -40,6 +40,8 @@ ks_fill() {
     ks_value=$ks_value$ks_text
 }
 
+ks_quote() { ks_fill "$1" "'" "'\\''" && ks_value="'$ks_value'"; }
+
 ks_define_member() {
     ks_fill "$ks_member" "\\" "\\\\" && ks_escaped=$ks_value
     ks_fill "$member_identity" '\u0000' "$ks_escaped"
@@ -67,6 +69,7 @@ ks_define_member() {
     ks_load "$ks_new"
     ks_put unheard new
     ks_recall_earlier
+    [ -z "$ks_signalled" ] || ks_replay
     ks_load "$ks_set_id"
 }
 

@@ -169,7 +169,6 @@ ks_start_wanted() {
 
 ks_start_it() {
     ks_put phase ''
-    ks_put due "$((ks_clock + ks_start_limit))"
     ks_findings cron
     case $m_scheduled:$manager:$ks_value in
         1:*) ks_undone already 'left to its schedule' down && return ;;
@@ -177,6 +176,9 @@ ks_start_it() {
     esac
     ks_put launched 1
     ks_verb start
+    # Its time runs from its own start, however long those before it took.
+    ks_now
+    ks_put due "$((ks_clock + ks_start_limit))"
     ks_get unstarted
     if [ -n "$fault" ]; then
         ks_verdict failed "$fault"

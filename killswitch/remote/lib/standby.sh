@@ -21,10 +21,11 @@ ks_prime() {
 
 # Opening one end of a FIFO waits for the other, unless it is first opened for both.
 ks_start_scanner() {
-    eval "command exec 7<>\"\$ks_pipes/$1\" $1>\"\$ks_pipes/$1\" 8<\"\$ks_pipes/$1\" \
-        7<>\"\$ks_pipes/$2\" $2<\"\$ks_pipes/$2\" 9>\"\$ks_pipes/$2\" 7>&-" || return 1
-    (LC_ALL=C "$ks_awk" "$ks_scan_awk$ks_signs_awk$ks_parents_awk" "$$" "$ks_proc" - <&8 >&9 3>&- 4<&- 5>&- 6<&- 8<&- 9>&- &)
-    exec 8<&- 9>&-
+    eval "command exec 9<>\"\$ks_pipes/$1\" $1>\"\$ks_pipes/$1\" 9<>\"\$ks_pipes/$2\" $2<\"\$ks_pipes/$2\" 9>&-" || return 1
+    (
+        exec 8<"$ks_pipes/$1" >"$ks_pipes/$2" 3>&- 4<&- 5>&- 6<&- 7<&-
+        LC_ALL=C "$ks_awk" "$ks_scan_awk$ks_signs_awk$ks_parents_awk" "$$" "$ks_proc" - <&8 8<&- &
+    )
 }
 
 # Sets ks_found as ks_scan would. A scanner answers once its input has ended, and only once.

@@ -122,6 +122,7 @@ ks_keep() {
 
 # ks_fact NAME VALUE... notes something that undoing the current target will need.
 ks_fact() {
+    [ -z "$ks_looking" ] || ks_defer ks_fact "$@"
     [ -n "${ks_halt-}" ] || return 0
     ks_note_path
     ks_keep "$@"

@@ -9,6 +9,8 @@
 # down when its manager says so and no process or container of it is left.
 
 ks_watching=
+ks_looking=
+ks_signalled=
 
 ks_load() {
     ks_me=$1 id=$1 m_match='' m_user='' m_pidfile='' m_leftovers='' m_no_process='' m_set='' m_parent=''
@@ -84,7 +86,7 @@ ks_verb_on() {
 
 ks_dispatch() {
     ks_function=${manager}_$2
-    if ! ks_in "$2" 'probe note isolate stop hold kill finish release start check needs claims rehearse'; then
+    if ! ks_in "$2" 'probe note isolate stop hold kill finish release start check needs claims ahead rehearse'; then
         ks_break "was asked to $2, which is no verb"
     elif ! ks_can "$2"; then
         return 0
@@ -216,6 +218,7 @@ ks_note_or_refuse() {
     fi
 }
 
+# One that is down during a look-ahead may be up by the time of the halt.
 ks_needs_those() {
-    [ -n "$pids" ] && ks_can needs && ks_remedy=$(ks_verb_on needs "$ks_needed")
+    [ -n "$pids$ks_looking" ] && ks_can needs && ks_remedy=$(ks_verb_on needs "$ks_needed")
 }

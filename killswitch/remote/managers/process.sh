@@ -40,6 +40,11 @@ process_note() {
     [ "$m_environment" = plain ] || ks_save_environment "$process_main"
 }
 
+process_ahead() {
+    ks_get process_home
+    ks_require test "$ks_proc/$process_main/cwd" -ef "$ks_value" && ks_keep_ahead process_owner process_home started_at
+}
+
 process_finish() {
     for process_id; do
         ks_load "$process_id"

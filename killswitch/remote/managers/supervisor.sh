@@ -15,10 +15,12 @@ supervisor_probe() {
     supervisor_ctl ks_call status
     ks_gist
     supervisor_listing=$ks_said supervisor_code=$ks_code supervisor_gist=$ks_gist
+    supervisor_ids='' supervisor_names=''
     for supervisor_id; do
         ks_load "$supervisor_id"
         supervisor_read_listing
     done
+    [ -z "$supervisor_ids" ] || supervisor_find_pids
 }
 
 # There is nothing to learn while each has been asked to stop and still has a process.
@@ -44,7 +46,7 @@ supervisor_read_listing() {
     case $state:$supervisor_answered:$supervisor_code in
         unknown:1:[03]) [ -n "$why" ] || ks_state missing "$m_program not found in supervisord; a group's program is GROUP:NAME" ;;
         unknown:*) supervisor_explain ;;
-        up:* | flux:*) [ -n "$roots" ] || supervisor_find_pid ;;
+        up:* | flux:*) [ -n "$roots$pids" ] || supervisor_ids="$supervisor_ids$id " supervisor_names="$supervisor_names $m_program" ;;
     esac
     [ "$state" != up ] || ks_set unaware 1
 }
@@ -65,12 +67,21 @@ supervisor_read_status() {
     esac
 }
 
-# Only RUNNING comes with a pid. Ask for it only if the last scan saw no process.
-supervisor_find_pid() {
-    [ -z "$pids" ] || return 0
-    supervisor_ctl ks_call pid "$m_program"
-    ks_gist
-    ks_add_root "$ks_gist"
+# Only RUNNING comes with a pid, so this asks for those of which the last scan saw no process. The answer
+# has a line for each, and is used only if all are there. The client splits the names itself.
+supervisor_find_pids() {
+    supervisor_ctl ks_call pid "${supervisor_names# }"
+    supervisor_roots='' supervisor_unanswered=$supervisor_ids
+    ks_read_lines supervisor_read_pid
+    [ -z "$supervisor_unanswered" ] || return 0
+    for supervisor_root in $supervisor_roots; do
+        ks_load "${supervisor_root%:*}" && ks_add_root "${supervisor_root#*:}"
+    done
+}
+
+supervisor_read_pid() {
+    case $supervisor_unanswered:$ks_row in :* | *:*[!0-9]*) return 0 ;; esac
+    supervisor_roots="$supervisor_roots ${supervisor_unanswered%% *}:$1" supervisor_unanswered=${supervisor_unanswered#* }
 }
 
 supervisor_explain() {
@@ -104,15 +115,43 @@ supervisor_find_url() {
     supervisor_url=$(sed -n '/^\[supervisorctl\]/,/^\[/s/^serverurl *[=:] *\([^ ;]*\).*/\1/p' "$supervisor_file" 2>/dev/null | tr -d '\r')
 }
 
-# One client each, because it stops the names that it is given one after the other.
+# A client stops the names that it is given one after the other, so each gets its own. Loading one takes a
+# third of a second, so where it is a Python script, one is loaded and then forked.
 supervisor_stop() {
+    supervisor_ids='' supervisor_names=''
     for supervisor_id; do
         ks_load "$supervisor_id"
         # supervisorctl splits a name at spaces, and would stop every program for "bot all". A group may
         # have a protected member, so it is never stopped as a whole.
-        case $m_program in *[\ "$ks_tab$ks_nl"]* | *:\*) ;; *) supervisor_ctl ks_ask stop "$m_program" ;; esac
+        case $m_program in *[\ "$ks_tab$ks_nl"]* | *:\*) continue ;; esac
+        supervisor_ids="$supervisor_ids $id" supervisor_names="$supervisor_names $m_program"
     done
+    supervisor_client=$(command -v supervisorctl) supervisor_python=''
+    { read -r supervisor_python _ <"$supervisor_client"; } 2>/dev/null
+    case $supervisor_ids:$supervisor_python in
+        \ *\ *:\#!/*/python*)
+            ks_ask_for_all "$supervisor_ids" "${supervisor_python#??}" -c "$supervisor_forks" "$supervisor_names" \
+                ${m_config:+-c} ${m_config:+"$m_config"} stop
+            ;;
+        *) for supervisor_id in $supervisor_ids; do ks_load "$supervisor_id" && supervisor_ctl ks_ask stop "$m_program"; done ;;
+    esac
 }
+
+# Root must import nothing from the current folder. If the module is not where the script has it, the
+# script itself is run. The indentation is a tab, because leading spaces are stripped from what is sent.
+supervisor_forks='import sys
+sys.path = [folder for folder in sys.path if folder]
+import os
+try:
+	from supervisor.supervisorctl import main
+except ImportError:
+	main = lambda words: os.execvp("supervisorctl", ["supervisorctl"] + words)
+names, words = sys.argv[1].split(), sys.argv[2:]
+for name in names:
+	if not os.fork():
+		sys.exit(main(words + [name]))
+for name in names:
+	os.wait()'
 
 # `start` returns only after the program's startsecs, which may be longer than a resume waits.
 supervisor_start() { supervisor_ctl ks_ask start "$m_program"; }

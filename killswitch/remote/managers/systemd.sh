@@ -69,6 +69,7 @@ systemd_list_field() {
 }
 
 systemd_probe() {
+    [ -z "$ks_looking" ] || systemd_read_stamp
     systemd_units "$@"
     systemd_blocks=
     if ! ks_has systemctl; then
@@ -454,6 +455,39 @@ systemd_skip_missed() {
     [ -z "$m_user" ] || systemd_stamps=$ks_home/.local/share/systemd/timers
     ks_call touch -- "$systemd_stamps/stamp-${1##*/}" || ks_set fault "cannot skip the missed run of $1: $ks_said"
 }
+
+# Only a system unit whose stop concerns no other unit goes first.
+systemd_ahead() {
+    [ "$state:$m_user" = up: ] && ! ks_shares_server || return 1
+    systemd_load_block
+    for systemd_name in BoundBy ConsistsOf TriggeredBy OnFailure OnSuccess; do
+        systemd_field "$systemd_name"
+        [ -z "$systemd_value" ] || return 1
+    done
+    ks_get outside
+    [ -z "$ks_value" ] && ks_require systemd_is_unchanged "$systemd_stamp" "$cgroup" "$pids" || return 1
+    ks_keep_ahead systemd_invocation
+    ks_stop_through "$m_unit"
+}
+
+# It changes with each reload, and when any unit but a login's starts or stops. Before version 251 there is none.
+systemd_read_stamp() {
+    [ -z "${systemd_stamp+known}" ] || return 0
+    systemd_stamp=$(stat -c %y /run/systemd/systemd-units-load 2>/dev/null) &&
+        systemd_stamp=$systemd_stamp$(printf '%s\n' /run/systemd/units/* | grep -Ev ':(session-|user[-@])' | cksum)
+}
+
+# systemd_is_unchanged STAMP CGROUP PIDS: no dependency is new, and the cgroup holds only these.
+systemd_is_unchanged() {
+    systemd_read_stamp
+    [ -n "$1" ] && [ "$1" = "$systemd_stamp" ] || return 1
+    systemd_path=/sys/fs/cgroup$2
+    [ ! -d /sys/fs/cgroup/systemd ] || systemd_path=/sys/fs/cgroup/systemd$2
+    for systemd_value in "$systemd_path"/*/; do [ ! -d "$systemd_value" ] || return 1; done
+    while read -r systemd_value; do ks_in "$systemd_value" "$3" || return 1; done <"$systemd_path/cgroup.procs"
+} 2>/dev/null
+
+systemd_first() { ks_as '' systemctl --no-ask-password stop --no-block --job-mode=ignore-requirements -- "$@" >/dev/null 2>&1; }
 
 systemd_is_set() { case $m_unit in *[*?[]* | *.target | *.slice) ;; *) false ;; esac }
 

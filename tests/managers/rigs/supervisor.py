@@ -44,5 +44,12 @@ class Supervisor(Rig):
     def control(self, *arguments):
         return self.server.run(["supervisorctl", "-c", CONFIG, *arguments], check=False).stdout
 
+    def count_clients(self):
+        """Returns a function that says how often Python has started since."""
+        self.server.write("/etc/python3/counted", "")
+        for path in self.server.path("/etc").glob("python3.*/sitecustomize.py"):
+            path.write_text("with open('/etc/python3/counted', 'a') as file:\n    file.write('x')\n")
+        return lambda: len(self.server.read("/etc/python3/counted"))
+
     def value(self, name):
         return {"program": name, "config": CONFIG}

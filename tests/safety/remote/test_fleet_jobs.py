@@ -6,6 +6,7 @@ import pytest
 
 from killswitch.inventory import Timing, load
 from killswitch.remote import Event, Fleet, Job, jobs
+from killswitch.remote.site import Site
 from killswitch.remote.targets import Target
 from tests.safety.rig import STATE, entry, switch_for, until
 
@@ -32,7 +33,7 @@ async def test_the_latest_releases_come_in_one_event(link, server):
     names = [f"{number:02}.json" for number in range(60)]
     for name in names:
         server.write(f"{STATE}/released/{name}", "")
-    site = jobs.Site(STATE, Timing(), ())
+    site = Site(STATE, Timing(), ())
 
     outcome = await link[0].run(link[1], jobs.survey_job(site, (), (), ()))
 
@@ -78,7 +79,7 @@ async def test_a_server_that_goes_away_part_way_says_both(link, server):
 
 async def test_a_preloaded_session_has_the_driver(fleet, link, server):
     inventory = load(fleet.inventory(daemons={"bot": entry(server.daemon("bot", start=False))}))
-    site = jobs.Site("/x", inventory.timing, (Target.of(inventory.daemons["bot"]),))
+    site = Site("/x", inventory.timing, (Target.of(inventory.daemons["bot"]),))
     async with link[0].keep(link[1]):
         (await link[0].connect(link[1], 30)).load(jobs.preload(site))
         outcome = await link[0].run(

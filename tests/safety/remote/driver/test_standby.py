@@ -8,6 +8,7 @@ import pytest
 
 from killswitch import KillSwitch
 from killswitch.remote import Fleet, Job, jobs
+from killswitch.remote.site import Site
 from killswitch.remote.targets import Target
 from tests.fleet import needs
 from tests.safety.rig import entry, step, succeeded, switch_for, until
@@ -27,7 +28,7 @@ def scanners(server):
 @contextlib.asynccontextmanager
 async def armed(inventory):
     connections, server = Fleet(inventory, 1), inventory.servers["a"]
-    site = jobs.Site(server.dir, inventory.timing, tuple(map(Target.of, inventory.daemons.values())))
+    site = Site(server.dir, inventory.timing, tuple(map(Target.of, inventory.daemons.values())))
     async with connections.keep(server):
         (await connections.connect(server, 30)).load(jobs.preload(site))
         # A job that is still running must not keep a scanner from answering.
