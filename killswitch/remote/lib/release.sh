@@ -175,7 +175,10 @@ ks_start_it() {
         :process:?* | :command:?*) ks_undone already 'left to cron' down && return ;;
     esac
     ks_put launched 1
+    # To cut a start short could leave half a daemon, so it has the whole deadline.
+    ks_usual_limit=$ks_limit ks_limit=$((ks_limit * 3))
     ks_verb start
+    ks_limit=$ks_usual_limit
     # Its time runs from its own start, however long those before it took.
     ks_now
     ks_put due "$((ks_clock + ks_start_limit))"
