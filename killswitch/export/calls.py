@@ -142,7 +142,7 @@ def _ways(inventory: Inventory, registry: Registry) -> Iterator[tuple[str, Job]]
     for hex_only in (False, True):
         for save in (True, False):
             script = [*prelude, *sql.revoke(RevokeOptions(blank("halt"), save=save, hex_only=hex_only))]
-            yield f"{hex_only:d}{save:d}", sqlite.script_job(path, script, deadline)
+            yield f"{hex_only:d}{save:d}", sqlite.script_job(path, script, registry.timeout or deadline)
 
 
 def table(inventory: Inventory, whole: ScriptPlan, jobs: Mapping[PlannedJob, int]) -> str:

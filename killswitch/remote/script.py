@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 CORE = "lib/core.sh"
 STANDBY = "lib/standby.sh"
@@ -24,6 +24,11 @@ class Job:
     """What the size of the work adds to the timeout, once the server has shown that it is alive."""
     fixed: str = ""
     """The part of the body that is the same each time, so that a kept session can have it beforehand."""
+
+    def answering_within(self, deadline: float) -> "Job":
+        """The same long and silent job, but a dead server is given up at the deadline."""
+        first = min(self.timeout, deadline)
+        return replace(self, body=f"ks_emit began\n{self.body}", timeout=first, extra=self.timeout - first)
 
 
 def quote(text: str) -> str:

@@ -160,12 +160,13 @@ class Postgres:
         return ScriptResult.of(lines)
 
     def _connect(self, timeout: float) -> Connection:
+        patience = min(timeout, self._inventory.timing.deadline) / 2  # For each address: the next may answer.
         try:
             return psycopg.connect(
                 self._dsn,
                 autocommit=True,
                 prepare_threshold=None,
-                connect_timeout=math.ceil(max(timeout / 2, 2)),  # For each address: the next may answer.
+                connect_timeout=math.ceil(max(patience, 2)),
                 client_encoding="utf8",
                 fallback_application_name="killswitch",
             )

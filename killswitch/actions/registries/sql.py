@@ -191,11 +191,13 @@ class Sql(ABC):
 
     def _share_claims(self, way: RevokeOptions) -> str:
         inventory, registry = self.literal(self.inventory.name), self.literal(self.registry.name)
-        pairs = f"""(SELECT DISTINCT replacement, original FROM {self.side}
-            WHERE replacement IN (SELECT {self.text} FROM {self.table} WHERE {self.selected()})
-            AND replacement NOT IN (
-                SELECT replacement FROM {self.side} WHERE inventory = {inventory} AND registry = {registry}
-            )) AS theirs"""
+        ours = f"inventory = {inventory} AND registry = {registry}"
+        # Mostly all claims are ours, and CASE then spares the two lists.
+        pairs = f"""(SELECT DISTINCT replacement, original FROM {self.side} WHERE CASE
+            WHEN {ours} THEN 0
+            WHEN replacement IN (SELECT replacement FROM {self.side} WHERE {ours}) THEN 0
+            WHEN replacement IN (SELECT {self.text} FROM {self.table} WHERE {self.selected()}) THEN 1
+            END = 1) AS theirs"""
         return self.claim(way, pairs)
 
     def _let_go(self) -> list[str]:

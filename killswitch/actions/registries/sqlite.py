@@ -59,6 +59,7 @@ class SqliteSql(Sql):
         return [
             f"PRAGMA busy_timeout = {int(lock_wait * 1000)}",
             "PRAGMA temp_store = MEMORY",
+            "PRAGMA cache_size = -65536",
             "ATTACH ':memory:' AS killswitch",
             f"CREATE TABLE killswitch.{SIDE} {_SIDE_SHAPE}",
         ]
@@ -68,21 +69,19 @@ class SqliteSql(Sql):
 
     def replace(self, way: RevokeOptions) -> list[str]:
         column = self.name(self.registry.column)
-        fresh = self.fresh("lower(hex(randomblob(256)))", f"length({self.saved})", way.hex_only)
+        length = f"length({self.saved})"
+        random_hex = f"lower(hex(randomblob(CASE WHEN {length} > 64 THEN 256 ELSE 32 END)))"
+        fresh = self.fresh(random_hex, length, way.hex_only)
         value = f"CASE typeof({self.saved}) WHEN 'blob' THEN CAST({fresh} AS BLOB) ELSE {fresh} END"
+        new = f"CAST(NEW.{column} AS TEXT)"
+        pair = f"(SELECT {new} AS replacement, OLD.{column} AS original)"
         # The trigger pairs old and new values without a rowid, and cannot be put on a view.
-        script = [
-            "CREATE TEMP TABLE killswitch_pairs (replacement TEXT, original BLOB)",
+        return [
+            *[f"CREATE TABLE IF NOT EXISTS main.{SIDE} {_SIDE_SHAPE}"] * way.save,
             f"""CREATE TEMP TRIGGER killswitch_pair BEFORE UPDATE OF {column} ON main.{self.table}
-                WHEN {self.marked(f"CAST(NEW.{column} AS TEXT)")} BEGIN
-                INSERT INTO killswitch_pairs VALUES (CAST(NEW.{column} AS TEXT), OLD.{column}); END""",
+                WHEN {self.marked(new)} BEGIN {self.claim(way, pair) if way.save else "SELECT 1"}; END""",
             f"UPDATE {self.table} SET {column} = {value} WHERE {self.live()}",
         ]
-        saving = [
-            f"CREATE TABLE IF NOT EXISTS main.{SIDE} {_SIDE_SHAPE}",
-            self.claim(way, "killswitch_pairs"),
-        ]
-        return script + saving if way.save else script
 
     def put_back(self, original: str, condition: str) -> list[str]:
         # Under UNIQUE ON CONFLICT REPLACE, the update would silently delete a row with the same token.
@@ -103,6 +102,7 @@ class Sqlite:
     def __init__(self, registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> None:
         self._sql, self._fleet = SqliteSql(registry, inventory), fleet
         self._server = inventory.servers[registry.server] if registry.server else None
+        self._deadline = inventory.timing.deadline
         self.label = location(registry, inventory)
 
     async def run(self, build: Callable[[Sql], list[str]], timeout: float, lock_wait: float) -> ScriptResult:
@@ -111,7 +111,8 @@ class Sqlite:
         if self._server is None:
             until = time.monotonic() + timeout
             return await in_thread(lambda: self._run_here(script, until))
-        outcome = await self._fleet.run(self._server, script_job(self.label, script, timeout))
+        job = script_job(self.label, script, timeout).answering_within(self._deadline)
+        outcome = await self._fleet.run(self._server, job)
         answers = [event.fields for event in outcome.events if event.name == "sqlite"]
         if outcome.error or not answers:
             return ScriptResult({}, ScriptFault.SILENT, outcome.error or "the server gave no answer")
@@ -144,7 +145,7 @@ def location(registry: "Registry", inventory: "Inventory") -> str:
 def script_job(path: str, script: list[str], timeout: float) -> Job:
     """The job that runs a script against the file, and emits one `sqlite` event."""
     text = "".join(f"{statement};\n" for statement in script)
-    body = f"ks_sqlite {quote(path)} {quote(_uri(path))} {quote(text)}"
+    body = f"ks_sqlite {quote(path)} {quote(_uri(path))} {quote(text)} {timeout:.3f}"
     return Job(body, needs=("lib/sqlite.sh",), timeout=timeout)
 
 
@@ -172,7 +173,7 @@ def _failure(lines: list[str], error: str) -> ScriptResult:
 
 _KNOWN = (
     (r"^database (table )?is locked", ScriptFault.LOCKED, "{}; end the program that holds it, and try again"),
-    (r"^interrupted", ScriptFault.SILENT, "it did not finish in time; raise timing.deadline"),
+    (r"^interrupted", ScriptFault.SILENT, "it did not finish in time; raise its `timeout`"),
     (
         r"^(CHECK )?constraint.* failed",
         ScriptFault.CHECK,

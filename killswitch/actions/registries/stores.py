@@ -28,6 +28,7 @@ _SLACK = 2.0
 
 LOCK_SHARE = 0.3
 """Of the deadline, for each wait on a lock. There are two attempts, and the work itself."""
+_TABLE_DEADLINES = 6
 _LATE = 0.5
 """A database that has just run out of time says more about why than our own timeout would."""
 
@@ -137,7 +138,7 @@ class CommandStore:
         self, commands: "RegistryCommands", registry: "Registry", inventory: "Inventory", fleet: "Fleet"
     ) -> None:
         self._commands, self._inventory, self._fleet = commands, inventory, fleet
-        self._server = registry.server
+        self._server, self._timeout = registry.server, registry.timeout or inventory.timing.deadline
         self._variables = {"KILLSWITCH_REGISTRY": registry.name}
 
     async def revoke(self, halt: Halt) -> TokenVerdict:
@@ -202,17 +203,16 @@ class CommandStore:
     async def _run(self, command: str) -> Ran:
         if self._server:
             return await self._run_on(self._inventory.servers[self._server], command)
-        return await run_command(command, self._inventory, self._inventory.timing.deadline, self._variables)
+        return await run_command(command, self._inventory, self._timeout, self._variables)
 
     async def _run_on(self, server: "Server", command: str) -> Ran:
-        timeout = self._inventory.timing.deadline
+        timeout = self._timeout
         exports = "".join(
             f"export {name}={quote(variable(text))}\n" for name, text in self._variables.items()
         )
         body = f"{exports}ks_user_command {timeout:.3f} {quote(command)}"
-        outcome = await self._fleet.run(
-            server, Job(body, needs=("lib/user_command.sh",), timeout=timeout + _SLACK)
-        )
+        job = Job(body, needs=("lib/user_command.sh",), timeout=timeout + _SLACK)
+        outcome = await self._fleet.run(server, job.answering_within(self._inventory.timing.deadline))
         answers = [event.fields for event in outcome.events if event.name == "ran"]
         if outcome.error or not answers:
             return Ran(None, trouble=f"gave no result ({outcome.error or 'the script ended early'})")
@@ -230,6 +230,7 @@ class TableStore:
     def __init__(self, registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> None:
         self._registry, self._inventory, self._fleet = registry, inventory, fleet
         self._deadline = inventory.timing.deadline
+        self._timeout = registry.timeout or _TABLE_DEADLINES * self._deadline
         self._until: float | None = None
 
     async def revoke(self, halt: Halt) -> TokenVerdict:
@@ -286,7 +287,7 @@ class TableStore:
             async with asyncio.timeout(limit):
                 reading = await database.run(build, left, min(left, self._deadline * LOCK_SHARE))
         except TimeoutError:
-            reading = ScriptResult({}, ScriptFault.SILENT, f"no answer in {seconds(self._deadline)}")
+            reading = ScriptResult({}, ScriptFault.SILENT, f"no answer in {seconds(self._timeout)}")
         except ValueError as error:
             reading = ScriptResult({}, ScriptFault.REFUSED, str(error))
         return replace(reading, error=f"{database.label}: {reading.error}")
@@ -294,8 +295,8 @@ class TableStore:
     def _time_left(self) -> tuple[float, float | None]:
         """The time that the next script has, and when to stop waiting for it."""
         if self._registry.server:  # The fleet times each job, from when the server's turn comes.
-            return self._deadline, None
-        self._until = self._until or time.monotonic() + self._deadline
+            return self._timeout, None
+        self._until = self._until or time.monotonic() + self._timeout
         left = max(self._until - time.monotonic(), 0.001)
         return left, left + _LATE
 

@@ -63,6 +63,8 @@ class Registry(Section):
     """Rows to leave alone, as a column and its values."""
     where: str | None = None
     """An SQL condition. Only the rows that meet it are revoked."""
+    timeout: Timeout | None = None
+    """For the work on its tokens. Default: six times `deadline` for a table, and `deadline` for a command."""
 
     def problems(self) -> Iterator[Finding]:
         given = [key for key in ("sqlite", "postgres", "command") if getattr(self, key)]

@@ -48,6 +48,21 @@ async def test_a_job_that_hangs_ends_at_its_deadline(link):
         ).error == "no answer from a within 0.2s"
 
 
+async def test_a_job_that_keeps_reporting_outlasts_its_timeout_but_not_for_ever(link):
+    async with link[0].keep(link[1]):
+        await link[0].connect(link[1], 30)
+        job = Job("while :; do ks_emit alive; sleep 0.02; done", timeout=0.5)
+        error = (await link[0].run(link[1], job)).error
+    assert error == "a was still at work after 5s; raise timing.deadline"
+
+
+async def test_a_long_silent_job_gets_its_time_once_the_server_has_answered(link):
+    async with link[0].keep(link[1]):
+        await link[0].connect(link[1], 30)
+        job = Job("sleep 2; ks_emit done", timeout=60).answering_within(1.5)
+        assert (await link[0].run(link[1], job)).events[-1] == Event("done")
+
+
 async def test_kept_jobs_share_a_shell_and_do_not_wait_for_each_other(link):
     connections, server = link
     waiting = Job('until [ -e /srv/go ]; do sleep 0.02; done; ks_emit shell "$$"', timeout=30)

@@ -103,7 +103,7 @@ async def test_a_disk_that_answers_after_the_deadline_is_unknown_and_then_not_ch
         return connect(*arguments, **options)
 
     monkeypatch.setattr(sqlite3, "connect", hang)
-    step = await controller_file.revoke()
+    step = await controller_file.revoke(timeout=0.05)
     answer.set()
     workers[0].join()
     assert (step.status, controller_file.tokens()) == (Status.UNKNOWN, AGENTS)
@@ -173,3 +173,19 @@ async def test_a_full_disk_is_never_reported_as_revoked(file_on, module_fleet):
         step = await store.revoke()
     assert (step.status, store.tokens()) == (Status.FAILED, AGENTS)
     assert "full" in step.detail
+
+
+async def test_a_registry_has_its_own_timeout_after_which_its_script_is_ended(file_on):
+    store = file_on("sqlite3")
+    store.create()
+    step = await store.revoke(where=ENDLESS, timeout=0.5)
+    assert step.status == Status.UNKNOWN
+    with store.locked():
+        assert store.tokens() == AGENTS
+
+
+async def test_a_long_timeout_does_not_lengthen_the_wait_for_a_dead_server(file_on, module_fleet):
+    store = file_on("python3")
+    store.hurry(0.5)
+    with module_fleet["python3"].black_hole():
+        assert "within 0.5s" in (await store.revoke(timeout=3600)).detail

@@ -202,8 +202,8 @@ async def test_a_warm_client_asks_for_no_markets(ks):
 async def test_two_halts_share_one_load_of_markets_and_survive_a_third_that_gives_up(ks, binance):
     binance.place("BTC"), binance.place("ETH")
     binance.hang("exchangeInfo", times=1)
-    quitter = asyncio.create_task(ks.halt(binance))
-    await ks.until(lambda: binance.requests)
+    quitter = asyncio.create_task(ks.halt(binance, "SOL-USDT"))
+    await ks.until(lambda: binance.asked("exchangeInfo"))
     halting = asyncio.gather(ks.halt(binance, "BTC-USDT"), ks.halt(binance, "ETH-USDT"))
     await asyncio.sleep(0.02)
     quitter.cancel()
