@@ -48,6 +48,7 @@ class Server(Breakable):
         self.disk = fleet.folder / name
         self.log = fleet.folder / f"{name}.log"
         self.pid = self._launcher = self._namespace = None
+        self._held = []
         self.uids = {**image.UIDS, "solo": 100_000 + self.number}
         """Servers share one firewall, so a test that cuts a user off takes solo, whose uid is no other's."""
         root = sandbox.cgroup_root()
@@ -150,6 +151,8 @@ class Server(Breakable):
     def wait_until_up(self):
         wait_until(self._listening, f"{self.name} to boot", timeout=90)
         self._namespace = os.readlink(f"/proc/{self.pid}/ns/pid")
+        # Held open, or once this server has died another test's could get the same number.
+        self._held.append(os.open(f"/proc/{self.pid}/ns/pid", os.O_RDONLY))
         return self
 
     def power_off(self):
@@ -158,6 +161,8 @@ class Server(Breakable):
             # Once init is gone and reaped, so is everything in its namespace.
             os.kill(self.pid or self._launcher.pid, signal.SIGKILL)
             self._launcher.wait()
+        while self._held:
+            os.close(self._held.pop())
         self.pid = self._launcher = self._namespace = None
         if self._cgroup:
             sandbox.remove_cgroup(self._cgroup)

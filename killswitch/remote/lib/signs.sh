@@ -165,9 +165,14 @@ ks_doubt_hidden() {
         case $ks_hidden:$m_no_process:$m_leftovers in
             empty::*) ks_doubt="the unit has no process of its own, so what it started may still run; $ks_remedy, or set \`no_process: true\` if there is none" ;;
             client-*:) ks_doubt="it is only a client of ${ks_hidden#*-}, and the work may go on there; $ks_remedy, or declare that apart and set \`leftovers: ignore\`" ;;
-            container*:) ! ks_may_run_container "$ks_hidden" || ks_doubt="cannot tell which container it runs; give that a --name, or declare it under \`docker\` and set \`leftovers: ignore\`" ;;
+            container*:) ! ks_may_run_container "$ks_hidden" || ks_doubt_container ;;
         esac
     done
+}
+
+ks_doubt_container() {
+    ks_get engine_trouble
+    ks_doubt=${ks_value:-"cannot tell which container it runs; give that a --name, or declare it under \`docker\` and set \`leftovers: ignore\`"}
 }
 
 ks_doubt_manager() { ks_get doubt && ks_doubt=$ks_value; }
