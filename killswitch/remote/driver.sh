@@ -11,7 +11,8 @@ ks_left_out=
 
 ks_leave_out() { for id in $ks_left_out; do ks_close; done; }
 
-# ks_begin IDS writes the record and the holds. It fails only if this id was released here.
+# ks_begin INVENTORY KEYS writes the record, and signals those of these daemons that a look-ahead of this inventory
+# has found (lib/ahead.sh). It fails only if this id was released here. The job's data comes after it.
 ks_begin() {
     ks_new_folder=
     [ -d "$ks_dir" ] || ks_new_folder=1
@@ -24,20 +25,18 @@ ks_begin() {
     ks_record_status='done'
     [ ! -s "$ks_dir/halts/$ks_level-$ks_halt.json" ] || ks_record_status=already
     ks_write_record
+    ks_owes_record=1
+    [ "${ks_ahead_of-}" != "$1" ] || ks_first_pass "$2"
+    [ -z "$ks_signalled" ] || ks_await_second_pass
+}
+
+# ks_claim_all IDS writes the holds, and the notes of what the first pass has signalled.
+ks_claim_all() {
     ks_open=$*
     ks_leave_out
     ks_covered=$ks_open
     ks_each ks_claim
-    ks_owes_record=1
-}
-
-# ks_go_first INVENTORY KEYS signals the daemons that a look-ahead has found (lib/ahead.sh), if it was of this inventory.
-ks_go_first() {
-    [ "${ks_ahead_of-}" = "$1" ] || return 0
-    ks_first_pass "$2"
-    [ -n "$ks_signalled" ] || return 0
-    ks_each ks_replay
-    ks_await_second_pass
+    [ -z "$ks_signalled" ] || ks_each ks_replay
 }
 
 # Reading the record back can wait until the first signals are out.

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 from killswitch.inventory import Inventory, Server
 from killswitch.remote.events import NONCE_LENGTH, Event, EventReader, Outcome
-from killswitch.remote.script import AHEAD, CORE, STANDBY, Job, frame, kept, library, to_bytes
+from killswitch.remote.script import CORE, STANDBY, Job, frame, kept, library, to_bytes
 from killswitch.text import printable, seconds
 from killswitch.transport import Connector, Shell, Unreachable
 
@@ -55,9 +55,6 @@ class ServerSession:
         prepared = self._functions.get(job.fixed)
         body = job.body.replace(job.fixed, prepared) if prepared else job.body
         self._send(self._missing(job.needs) + to_bytes(frame(body, nonce, job.urgent)))
-        if job.urgent and AHEAD in self._loaded:
-            # One turn of the loop later, every other server has had its first pass.
-            asyncio.get_running_loop().call_soon(self.tell, "ks_second_pass")
         try:
             while not (self.ended.done() and events.empty()) and (event := await events.get()):
                 if event.name == "end":

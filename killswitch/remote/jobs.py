@@ -21,6 +21,7 @@ from killswitch.remote.site import (
     ids_of,
     lane_groups,
     lanes_of,
+    limit_of,
     locate,
     patience_of,
     stages_of,
@@ -100,25 +101,24 @@ def _halt_job(site: Site, level: Level, targets: tuple[Target, ...], spare: froz
             assign(ks_watch_lanes=" ".join(ids_of(lane).replace(" ", ",") for lane in watched)),
         ]
     )
+    if watched:
+        setup = f'{assign(ks_setup=setup)}\neval "$ks_setup"'
     first = (one.key for stage in stages[:1] for n, one in stage if n not in spared)
-    acts = [
-        f"ks_go_first {_digest(site)} {quote(' '.join(first))}",
+    lines = [
+        assign(ks_dir=site.dir, ks_limit=limit_of(site, targets)),
+        f"if ks_begin {_digest(site)} {quote(' '.join(first))}; then",
+        setup,
+        f"ks_claim_all {' '.join(str(n) for n, _ in numbered if n not in spared)}",
         "ks_locate_protected" if stages else "",
         *(f"ks_stage {lanes_of(stage, alone=spared)}" for stage in stages),
         "ks_report_record",
         *(f"ks_lock {n}" for n in _env_files(numbered)),
         "ks_finish",
-    ]
-    lines = [
-        f"if ks_begin {' '.join(str(n) for n, _ in numbered if n not in spared)}; then",
-        *acts,
         "fi",
         "ks_end_turn",
     ]
-    if watched:
-        setup = f'{assign(ks_setup=setup)}\neval "$ks_setup"'
     needs = ("driver.sh", *["lib/gated.sh"] * bool(spared), *["lib/watch.awk"] * bool(watched))
-    body = "\n".join([setup, *filter(None, lines)])
+    body = "\n".join(filter(None, lines))
     timeout = _time_for(site.timing, stages)
     return Job(body, _needs(site, targets, needs), timeout, True, extra_time(targets), fixed=body)
 

@@ -61,7 +61,7 @@ def define(
         ks_env_files="\n".join(site.env_files),
         ks_settle=hundredths(site.timing.settle),
         ks_patience=hundredths(patience_of(site.timing, longest)),
-        ks_limit=max(1, min(round(site.timing.deadline / 3), 20)) + round(extra_time(targets) / 3),
+        ks_limit=limit_of(site, targets),
     )
     scopes = list(dict.fromkeys(_scope(target) for _, target in daemons if CLASSES[target.manager].named_by))
     definitions = [_declare_names(number, scope, site) for number, scope in enumerate(scopes)]
@@ -152,6 +152,11 @@ def lane_groups(daemons: Numbered, alone: Collection[int] = ()) -> list[Numbered
         lane = (not shared or target.manager != "process", _scope(target) if shared else n)
         lanes.setdefault(lane, []).append((n, target))
     return [lanes[lane] for lane in sorted(lanes, key=lambda lane: lane[0])]
+
+
+def limit_of(site: Site, targets: Sequence[Target]) -> int:
+    """The seconds that each call to a manager has."""
+    return max(1, min(round(site.timing.deadline / 3), 20)) + round(extra_time(targets) / 3)
 
 
 def patience_of(timing: Timing, grace: float) -> float:

@@ -13,6 +13,7 @@ from killswitch.remote.fleet import ConnectionLost, ServerSession
 from killswitch.report.lines import names
 from killswitch.serve.enforce import Log
 from killswitch.serve.runs import Serving, Tasks
+from killswitch.serve.second_pass import SecondPass
 from killswitch.transport import Connector, Shell, Unreachable
 
 Dial = Callable[[float], Awaitable[Shell]]
@@ -228,6 +229,7 @@ class KeptFleet(Fleet):
         self._loop = asyncio.get_running_loop()
         self._owing: dict[KeptConnection, float] = {}
         self._audit: asyncio.TimerHandle | None = None
+        self._second_pass = SecondPass()
         self.links = {
             name: KeptConnection(
                 functools.partial(self._keeper.open, server),
@@ -256,6 +258,19 @@ class KeptFleet(Fleet):
     async def until_armed(self, name: str) -> None:
         """Return once it has."""
         await self.links[name].until_armed()
+
+    async def run(self, server: Server, job: Job, on_event: Callable[[Event], None] | None = None) -> Outcome:
+        """A halt on a kept connection has two passes."""
+        if not (job.urgent and (session := self.links[server.name].trusted)):
+            return await super().run(server, job, on_event)
+
+        def take(event: Event) -> None:
+            self._second_pass.hear(session)
+            if on_event:
+                on_event(event)
+
+        self._second_pass.expect(session)
+        return await super().run(server, job, take)
 
     async def connect(self, server: Server, timeout: float) -> ServerSession:
         """The kept session, which is replaced if it does not answer soon."""

@@ -223,12 +223,13 @@ ks_replay() {
     ks_put swept 1
 }
 
-# Servers may share processors, and one's scan must not delay another's signal. So the job waits until the
-# controller has reached them all, which takes no round trip. If that word is lost, the sleep's end does as well.
+# Servers may share processors, and one's scan must not delay another's signal. So the job waits for the
+# controller's word that the others have signalled too. If that word is lost, the sleep's end does as well.
 ks_await_second_pass() {
     [ -p "$ks_proc/self/fd/7" ] || return 0
+    ks_emit signalled
     exec 9>"$ks_proc/self/fd/7"
     sleep 1 >&9 2>&- 3>&- 5>&- &
     exec 9>&-
-    read -r _ <&7
+    read -r _ <&7 || :
 }
