@@ -162,6 +162,9 @@ class HaltResult:
     """The trading daemons that an asset halt did not stop."""
     warnings: tuple[str, ...] = ()
     log_path: str = ""
+    signers: tuple[str, ...] = ()
+    """Who has approved the resume."""
+    signers_needed: int = 0
 
     @property
     def failures(self) -> list[Step]:

@@ -1,7 +1,8 @@
-"""`killswitch resume`."""
+"""`killswitch resume` and `killswitch approve`."""
 
 import functools
 import os
+from dataclasses import replace
 
 import click
 
@@ -15,13 +16,23 @@ from killswitch.cli.options import (
     reason_option,
     subcommand,
 )
-from killswitch.model import HaltResult, Level
+from killswitch.model import HaltResult, Level, UsageError
 from killswitch.report.lines import Line, Tone, names, paragraphs, repeated
-from killswitch.report.result import changes_anything, failure_lines, plan_lines, warning_lines
+from killswitch.report.result import (
+    approval_lines,
+    changes_anything,
+    failure_lines,
+    plan_lines,
+    warning_lines,
+)
 from killswitch.report.status import halt_lines
 from killswitch.switch import KillSwitch, guards
 from killswitch.switch.requests import signature
 from killswitch.text import count
+
+_key_option = click.option(
+    "--key", type=click.Path(dir_okay=False), metavar="FILE", help="Sign with this SSH key."
+)
 
 
 @subcommand(
@@ -55,6 +66,7 @@ from killswitch.text import count
     help="Release this daemon without starting it. Repeatable.",
 )
 @click.option("--skip-missed", is_flag=True, help="Drop the runs that timers and jobs missed in the halt.")
+@_key_option
 @reason_option
 @click.option("--dry-run", is_flag=True, help="Read the servers and print the plan. No PIN, no change.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
@@ -67,6 +79,7 @@ def resume(
     only: tuple[str, ...],
     leave_down: tuple[str, ...],
     skip_missed: bool,
+    key: str | None,
     reason: str,
     dry_run: bool,
     yes: bool,
@@ -77,6 +90,8 @@ def resume(
     Releases every halt, and undoes what they changed and nothing else. It shows its plan and asks first.
     Releasing an agent freeze or a full stop needs the PIN. Running it again finishes what it missed.
     """
+    if key is not None and not reason.strip():
+        raise UsageError("--key signs for the resume, so say why with --reason")
     level = None if to is None else Level.parse(to)
     words = ["resume", *([] if level is None else ["--to", level.word]), *repeated("--asset", assets)]
     words += [*repeated("--only", only), *repeated("--leave-down", leave_down)]
@@ -109,13 +124,53 @@ def resume(
             run.confirm("Resume?")
     except NotAllowed as refusal:
         return run.finish(_refusal(switch, str(refusal), reason), () if run.interactive else words)
+    if key is not None:
+        preview = preview or run.consult(lambda: call(dry_run=True))
+        sign = functools.partial(switch.approve_async, key=key, ids=preview.released, reason=reason)
+        if (signed := run.drive(lambda _: sign(restore_tokens=restore_tokens))).refused:
+            return run.finish(replace(signed, action="resume"))
     ids = preview.released if preview else None
     with run.progress(lambda: preview.steps if preview else ()) as progress:
         progress.halting, progress.doing = False, "Resuming"
         result = run.drive(lambda stop: call(pin=pin, ids=ids, on_step=progress.add, interrupt=stop))
+    if result.refused and result.signers_needed:
+        return run.finish(result, ["approve"])
     if result.refused and pin is None and not run.interactive:
         run.screen.say("With no terminal, the PIN comes from KILLSWITCH_PIN.")
     return run.finish(result, words)
+
+
+@subcommand(
+    examples="""
+    killswitch approve
+    killswitch approve --key ~/.ssh/id_ed25519
+    """
+)
+@_key_option
+@reason_option
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@last_good_option
+def approve(run: Invocation, key: str | None, reason: str, yes: bool, last_good: bool) -> int:
+    """Sign for a resume, as one of several people.
+
+    Shows the active halts, and leaves your signature for them on the servers. It starts nothing.
+    """
+    switch = run.switch(last_good=last_good, fallback=(["approve"], []))
+    preview = run.consult(lambda: switch.approve_async(dry_run=True))
+    if not preview.released:
+        return run.finish(replace(preview, dry_run=False))
+    ids = [one for one in preview.released if not one.startswith("tokens-")]
+    halts = [halt for halt in run.consult(switch.status_async).halts if halt.id in ids]
+    tokens = [Line("It also covers restoring the tokens.")] if len(ids) < len(preview.released) else []
+    shown = paragraphs(halt_lines(halts), tokens, warning_lines(preview.warnings), approval_lines(preview))
+    run.prompts.show([Line(), *shown])
+    if not yes:
+        run.confirm("Approve a resume?")
+    # No live view, since ssh-keygen may ask for a passphrase.
+    signing = functools.partial(
+        switch.approve_async, key=key, ids=ids, restore_tokens=bool(tokens), reason=reason
+    )
+    return run.finish(run.drive(lambda _: signing()))
 
 
 def _consent(run: Invocation, switch: KillSwitch, preview: HaltResult, to: Level | None, yes: bool) -> None:
@@ -127,6 +182,7 @@ def _consent(run: Invocation, switch: KillSwitch, preview: HaltResult, to: Level
         halt_lines([halt for halt in switch.journal.active() if halt.id in preview.released]),
         plan_lines(preview.steps, halting=False),
         warning_lines(preview.warnings),
+        approval_lines(preview),
         [Line(_extent(preview, to), Tone.STRONG)] if preview.released else [],
     )
     run.prompts.show([Line(), *lines])

@@ -13,14 +13,14 @@ from killswitch.actions import hooks, registries
 from killswitch.actions.venues.controller import Venues
 from killswitch.drill.result import Timeline, check, note_start
 from killswitch.inventory import Inventory, MissingSecret, Server
-from killswitch.model import Halt, Kind, Level, Role, Status, Step
+from killswitch.model import Halt, Kind, Level, Role, Status, Step, UsageError
 from killswitch.plan import ServerPlan
 from killswitch.remote import Event, Outcome, jobs
 from killswitch.remote.state import StateFolder, read_folder
 from killswitch.remote.targets import Target
 from killswitch.report.lines import names
 from killswitch.serve.client import arming
-from killswitch.switch import guards, seen
+from killswitch.switch import approvals, guards, seen
 from killswitch.switch.context import Context, contained
 from killswitch.switch.steps import excuse
 from killswitch.text import count, printable
@@ -43,7 +43,12 @@ async def run(context: Context, halt: Halt, pin: str | None, timeline: Timeline)
     """Put a step on the timeline for each check."""
     inventory, planned = context.inventory, plan.make(context.inventory, halt)
     timeline.warnings += planned.warnings
-    for step in (*planned.faults, *check_not_empty(inventory), *check_notifiers(inventory)):
+    for step in (
+        *planned.faults,
+        *check_not_empty(inventory),
+        *check_notifiers(inventory),
+        *check_signers(inventory),
+    ):
         timeline.put(step)
 
     async def put(checking: Awaitable[Step]) -> None:
@@ -141,6 +146,20 @@ def check_notifiers(inventory: Inventory) -> Iterator[Step]:
             yield check(f"notifier {name}", None, str(error))
         else:
             yield check(f"notifier {name}", None, "", "its secrets are set")
+
+
+def check_signers(inventory: Inventory) -> Iterator[Step]:
+    """With too few signers, nobody could resume."""
+    if not (rule := inventory.approvals):
+        return
+    try:
+        people = {line.split()[0] for line in approvals.read_signers(rule.signers).splitlines()}
+    except UsageError as error:
+        yield check("approvals", None, str(error))
+        return
+    few = len(people) < rule.count and not any("*" in name for name in people)
+    flaw = f"{rule.signers} names fewer than {rule.count} people, so nobody could resume; add signers"
+    yield check("approvals", None, flaw if few else "", count(len(people), "signer"))
 
 
 def check_not_empty(inventory: Inventory) -> Iterator[Step]:

@@ -1,14 +1,24 @@
 """A drill's report: for a terminal, as JUnit XML, and as one HTML page."""
 
-import html
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from xml.etree import ElementTree
 
 from killswitch.drill.checks import LOGIN
 from killswitch.drill.result import DrillResult, Phase, Stage, by_server, check, label, warnings_of
 from killswitch.model import Kind, Level, Status, Step
-from killswitch.report.lines import CommandLine, Finding, Line, Tone, folded, names, paragraphs, short_path
+from killswitch.report import page
+from killswitch.report.lines import (
+    CommandLine,
+    Finding,
+    Line,
+    Tone,
+    abridged,
+    by_cause,
+    folded,
+    names,
+    paragraphs,
+    short_path,
+)
 from killswitch.report.result import in_order, warning_lines
 from killswitch.text import count, printable, seconds
 
@@ -19,9 +29,8 @@ DOING = {
     Stage.RESUME: "Resuming",
     Stage.CONFIRM: "Confirming that it is back",
 }
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _OPEN_UP_TO = 8
-"""With more servers than this, those that passed start folded."""
+"""With more servers than this, each is folded within the timeline."""
 
 
 def drill_lines(result: DrillResult, commands: CommandLine, words: Sequence[str]) -> list[Line]:
@@ -148,43 +157,30 @@ def _tally(element: ElementTree.Element, took: float) -> None:
 
 
 def html_page(result: DrillResult) -> str:
-    """The whole page. Every text goes through `_text`."""
-    title = f"{'Live drill' if result.live else 'Drill'} of {result.inventory}"
-    about = f"Up to the {result.level.title}, by {result.actor} at {result.started_at}. {result.reason}"
-    places = by_server(result.steps)
+    """The whole page: what to fix, each cause once, and then the warnings. The details start folded."""
+    kind = "live drill" if result.live else "drill"
+    about = (
+        f"{result.actor} ran this {kind} up to the {result.level.title} on {page.moment(result.started_at)}."
+    )
+    reason = result.reason.removeprefix("drill").removeprefix(": ")
+    places, steps = by_server(result.steps), in_order(result.steps)
+    details = "".join(
+        _place(name, found, result, len(places) <= _OPEN_UP_TO) for name, found in places.items()
+    )
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        f"<title>{_text(title)}</title>",
-        f"<style>{Path(__file__).with_name('page.css').read_text(encoding='utf-8')}</style>",
-        f'<h1>{_text(title)}</h1><p class="quiet">{_text(about)}</p>',
-        f'<p class="verdict {"good" if result.success else "bad"}">{_text(verdict(result).text)}</p>',
-        f'<ul class="figures">{_items([] if result.refused else list(figures(result)))}</ul>',
-        _section("Failures", "bad", [_failure(step) for step in result.failures]),
-        f"<h2>Timeline</h2>{_scale(result)}" if places else "",
-        *(_place(name, steps, result, len(places) <= _OPEN_UP_TO) for name, steps in places.items()),
-        _section("Warnings", "warn", all_warnings(result)),
-        f'<p class="quiet">{_text(result.halt_id)}</p></html>\n',
+        f'<ul class="figures">{page.items([] if result.refused else figures(result))}</ul>',
+        page.findings("To fix", "bad", by_cause(_failures(steps, result.live))),
+        page.findings(
+            "Warnings", "warn", [*by_cause(_remarks(steps)), *map(Line, abridged(result.warnings))]
+        ),
+        f'<details class="all"><summary>Every check</summary>{_scale(result)}{details}</details>'
+        * bool(places),
+        f'<p class="quiet">{page.text(result.halt_id)}</p>',
     ]
-    return "\n".join(filter(None, parts))
-
-
-def _text(text: str) -> str:
-    return html.escape(printable(text))
-
-
-def _items(texts: Sequence[str]) -> str:
-    return "".join(f"<li>{_text(text)}</li>" for text in texts)
-
-
-def _section(title: str, tone: str, texts: Sequence[str]) -> str:
-    return f'<h2>{title}</h2><ul class="findings {tone}">{_items(texts)}</ul>' if texts else ""
-
-
-def _failure(step: Step) -> str:
-    where = f" on {step.server}" if step.server else ""
-    return f"{label(step)}{where} ({step.data['phase']}): {step.detail}"
+    about += f" The reason was: {page.sentence(reason)}" if reason else ""
+    return page.page(
+        f"{kind.capitalize()} of {result.inventory}", about, verdict(result).text, result.success, parts
+    )
 
 
 def _span(began: float, ended: float, result: DrillResult) -> str:
@@ -206,8 +202,8 @@ def _place(name: str, steps: Sequence[Step], result: DrillResult, unfolded: bool
     failed = sum(not step.ok for step in steps)
     tally = f"{failed} of {len(steps)} did not pass" if failed else f"{count(len(steps), 'step')} passed"
     return (
-        f"<details{' open' if failed or unfolded else ''}>"
-        f'<summary><b>{_text(name)}</b> <span class="{"bad" if failed else "quiet"}">{tally}</span></summary>'
+        f"<details{' open' if unfolded else ''}>"
+        f'<summary><b>{page.text(name)}</b> <span class="{"bad" if failed else "quiet"}">{tally}</span></summary>'
         f"{''.join(_rows(steps, result))}</details>"
     )
 
@@ -226,9 +222,9 @@ def _row(step: Step, phase: Phase, result: DrillResult) -> str:
     notes = [step.detail, *match_texts(step), *step.data.get("files", ()), *warnings_of(step)]
     bar = f'<i class="{phase.name if step.ok else "broken"}" {_span(phase.began, at, result)}></i>'
     return (
-        f'<div class="row"><div><b class="{tone}">{word}</b> {_text(label(step))} '
+        f'<div class="row"><div><b class="{tone}">{word}</b> {page.text(label(step))} '
         f'<span class="quiet">{seconds(at - phase.began)}</span>'
-        f'<ul class="notes quiet">{_items(list(filter(None, notes)))}</ul></div>'
+        f'<ul class="notes quiet">{page.items(list(filter(None, notes)))}</ul></div>'
         f'<div class="track">{bar}</div></div>'
     )
 

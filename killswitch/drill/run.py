@@ -23,6 +23,7 @@ from killswitch.switch.steps import summary
 from killswitch.text import count, seconds
 
 NOT_ALLOWED = "This inventory does not allow live drills; in staging, set live_drills: true"
+NEEDS_APPROVAL = "A live drill could not resume without approvals; rehearse with halt, approve and resume"
 _PAUSE = 1.0
 
 
@@ -99,6 +100,8 @@ def _context(drill: Drill, interrupt: asyncio.Event) -> Iterator[Context]:
 async def _guard(drill: Drill) -> str | None:
     if not drill.inventory.live_drills:
         return NOT_ALLOWED
+    if drill.inventory.approvals:
+        return NEEDS_APPROVAL
     return await guards.check_halt(
         drill.inventory, drill.halt.level, drill.pin, drill.phrase, without_pin=False
     )

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,12 +13,11 @@ from killswitch.actions.registries.stores import LOCK_SHARE
 from killswitch.inventory import Inventory, Registry, Server
 from killswitch.model import Halt, Kind, Level, Role, Status, Step
 from killswitch.remote import Job, jobs, quote
-from killswitch.remote.script import assign
+from killswitch.remote.request import Request, digest
+from killswitch.remote.script import assign, blank, fill
 from killswitch.remote.site import Site
 from killswitch.remote.targets import Target
 
-_MARK = os.urandom(12).hex()
-_BLANK = re.compile(f"{_MARK}([a-z_]+){_MARK}")
 LEVELS = (Level.ASSET, Level.TRADING, Level.AGENTS, Level.ALL)
 _REVOKE = str(Path(__file__).with_name("revoke.sh"))
 Row = tuple[object, ...]
@@ -32,17 +30,12 @@ _BEYOND = {
 }
 
 
-def blank(variable: str) -> str:
-    """Stands for the script's `kx_<variable>`. It passes unchanged through shell, SQL and JSON quoting.
-
-    The value lands inside those quotes as it is, so it must never hold a single quote.
-    """
-    return f"{_MARK}{variable}{_MARK}"
-
-
 def word(text: str) -> str:
-    """One shell word for the text, with its blanks filled."""
-    return _BLANK.sub(lambda found: f"'\"$kx_{found[1]}\"'", quote(text))
+    """One shell word for the text, with each blank filled from the script's `kx_` variable.
+
+    The value lands inside the text's own quotes as it is, so it must never hold a single quote.
+    """
+    return fill(quote(text), "kx_")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +45,7 @@ class PlannedJob:
     job: Job
     steps: tuple[tuple[str, Kind, str, bool], ...]
     """Each step's number, kind and name, and whether a gate's evidence may spare it."""
+    installed: bool = False
 
 
 @dataclass(slots=True)
@@ -120,20 +114,30 @@ def _halt_work(site: Site, halt: Halt, part: plan.ServerPlan) -> PlannedJob:
     targets = [*(known[daemon.name] for daemon in part.daemons), *map(Target.of, part.env_files)]
     job = jobs.halt_job(site, halt, blank("record"), targets, part.gated, (), blank("now"))
     if halt.level is Level.ASSET:
-        job = replace(job, body=f"{assign(ks_left_out=blank('left_out'))}\n{job.body}")
+        assert job.request
+        request = replace(job.request, fields=(*job.request.fields, ("skip", blank("left_out"))))
+        job = replace(job, body=f"{assign(ks_left_out=blank('left_out'))}\n{job.body}", request=request)
     steps = (
         (str(number), target.kind, target.name, target.kind is Kind.DAEMON and target.name in part.gated)
         for number, target in enumerate(targets)
     )
-    return PlannedJob(job, (("record", Kind.RECORD, "record", False), *steps))
+    return PlannedJob(job, (("record", Kind.RECORD, "record", False), *steps), part.server.installed)
 
 
 def _revoke_work(inventory: Inventory, registry: Registry) -> PlannedJob:
+    installed = bool(registry.server and inventory.servers[registry.server].installed)
+    return PlannedJob(
+        revoke_job(inventory, registry), (("0", Kind.REGISTRY, registry.name, False),), installed
+    )
+
+
+def revoke_job(inventory: Inventory, registry: Registry) -> Job:
+    """Revokes a SQLite registry and gives its own verdict. Raises ValueError for a bad `where`."""
     ways = dict(_ways(inventory, registry))
     lines = [f"ks_way_{name}() {{\n{job.body}\n}}" for name, job in ways.items()]
     lines += [assign(ks_database=sqlite.location(registry, inventory)), "ks_revoke"]
-    job = replace(ways["01"], body="\n".join(lines), needs=(*ways["01"].needs, _REVOKE))
-    return PlannedJob(job, (("0", Kind.REGISTRY, registry.name, False),))
+    request = Request.of("registry", registry=digest(registry), act="alone", halt=blank("halt"))
+    return replace(ways["01"], body="\n".join(lines), needs=(*ways["01"].needs, _REVOKE), request=request)
 
 
 def _ways(inventory: Inventory, registry: Registry) -> Iterator[tuple[str, Job]]:

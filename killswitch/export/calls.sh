@@ -159,8 +159,9 @@ kx_start() {
 
 kx_tell() { printf '\n%s %s\n' "$kx_mark" "$*" 2>/dev/null; }
 
+# A helper needs no shell files.
 kx_send() {
-    printf '%s\n' "printf '%s\\tready\\t.\\n' $kx_nonce"
+    if [ -n "$kx_needs" ]; then printf '%s\n' "printf '%s\\tready\\t.\\n' $kx_nonce"; else printf '%s\thello\n' "$kx_nonce"; fi
     for kx_need in $kx_needs; do kx_print_library "$kx_need"; done
     [ -z "$kx_early" ] || read -r _ <&6
     printf '%s' "$kx_body"
@@ -170,7 +171,7 @@ kx_connect() {
     exec 6<&-
     if [ "$1" = local ]; then
         cd 2>/dev/null || cd / || :
-        [ "$(id -u)" != 0 ] || kx_shell='sh -s'
+        [ "$(id -u)" != 0 ] || kx_shell=${kx_shell#sudo -n }
         # shellcheck disable=SC2086
         exec $kx_shell
     fi
@@ -221,6 +222,7 @@ kx_take() {
     case ${1%%"$kx_tab"*} in
         ready) [ -n "$kx_ready" ] || kx_make_way; kx_ready=1 kx_said='' kx_last='' ;;
         end) kx_ending='end ' ;;
+        denied) kx_status=${1#*"$kx_tab"} && kx_ending="end ${kx_status%%"$kx_tab"*}" ;;
         exit) kx_status=${1#*"$kx_tab"} && kx_ending="end the script broke off with status ${kx_status%%"$kx_tab"*}" ;;
         step | member | spared | unsaved | lost | refused) printf 'event\t%s\t%s\n' "$kx_number" "$1" >&3 ;;
     esac

@@ -14,7 +14,6 @@ from killswitch.export.calls import (
     PlannedJob,
     ScriptCall,
     ScriptPlan,
-    blank,
     blank_halt,
     locality,
     script_plan,
@@ -25,7 +24,7 @@ from killswitch.export.logins import SshCommands, logins
 from killswitch.inventory import Inventory
 from killswitch.model import Level
 from killswitch.remote import quote
-from killswitch.remote.script import CORE, assign, frame, kept, library, to_bytes
+from killswitch.remote.script import CORE, assign, blank, frame, kept, library, to_bytes
 from killswitch.remote.state import encode_record
 
 H = TypeVar("H", bound=Hashable)
@@ -56,7 +55,7 @@ def render(inventory: Inventory) -> bytes:
     """The whole script. The same inventory, killswitch and ssh_config always give the same text."""
     whole, ways = script_plan(inventory), logins(inventory)
     jobs = _numbered(work for call in whole.calls for work in call.work.values())
-    files = _numbered([CORE, *(name for work in jobs for name in work.job.needs)])
+    files = _numbered([CORE, *(name for work in jobs if not work.installed for name in work.job.needs)])
     routes = _numbered(command for login in ways.values() for command in login.commands)
     parts = [
         f"unset {' '.join(sorted(inventory.secret_names))}",
@@ -66,7 +65,10 @@ def render(inventory: Inventory) -> bytes:
         ),
         assign(kx_table=table(inventory, whole, jobs)),
         _choice("kx_choose_level", {int(level): _level(inventory, whole, ways, level) for level in LEVELS}),
-        _choice("kx_choose_call", dict(enumerate(_call(call, ways, routes, jobs) for call in whole.calls))),
+        _choice(
+            "kx_choose_call",
+            dict(enumerate(_call(inventory, call, ways, routes, jobs) for call in whole.calls)),
+        ),
         _choice("kx_ssh", {number: command for command, number in routes.items()}),
         _choice("kx_choose_job", {number: _job(work, files) for work, number in jobs.items()}),
         _choice(
@@ -125,6 +127,7 @@ def _queues(calls: Sequence[ScriptCall], ways: Mapping[str, SshCommands], level:
 
 
 def _call(
+    inventory: Inventory,
     call: ScriptCall,
     ways: Mapping[str, SshCommands],
     routes: Mapping[str, int],
@@ -135,16 +138,22 @@ def _call(
     return assign(
         kx_address=server.address if server else "",
         kx_routes=" ".join(str(routes[command]) for command in commands),
-        kx_shell="sudo -n sh -s" if server and server.sudo else "sh -s",
+        kx_shell=inventory.login_command(server) if server else "sh -s",
         kx_local=locality(call),
         **{f"kx_job_{int(level)}": jobs[work] for level, work in call.work.items()},
     )
 
 
 def _job(work: PlannedJob, files: Mapping[str, int]) -> str:
+    timeout = math.ceil(work.job.timeout)
+    if work.installed and work.job.request:
+        return (
+            f"{assign(kx_needs='', kx_timeout=timeout)} kx_body={word(work.job.request.line(blank('nonce')))}"
+        )
     needs = " ".join(str(files[name]) for name in dict.fromkeys((CORE, *work.job.needs)))
-    limits = assign(kx_needs=needs, kx_timeout=math.ceil(work.job.timeout))
-    return f"{limits} kx_body={word(frame(work.job.body, blank('nonce')))}"
+    return (
+        f"{assign(kx_needs=needs, kx_timeout=timeout)} kx_body={word(frame(work.job.body, blank('nonce')))}"
+    )
 
 
 def _seal(inventory: Inventory, body: str) -> bytes:

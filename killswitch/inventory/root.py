@@ -1,5 +1,6 @@
 """The inventory as a whole: its top-level keys, and what the loader works out from them."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -8,11 +9,23 @@ from pathlib import Path
 from typing import Annotated
 
 from killswitch.inventory.errors import quoted
-from killswitch.inventory.fields import DERIVED, OR_NONE, Duration, Finding, Parsed, Section, Timeout
+from killswitch.inventory.fields import (
+    DERIVED,
+    OR_NONE,
+    AnyLevel,
+    Duration,
+    Finding,
+    LocalPath,
+    Parsed,
+    Section,
+    Timeout,
+    integer,
+)
 from killswitch.inventory.sections.actions import EnvFile, Hook, Registry, Venue
 from killswitch.inventory.sections.daemons import Daemon
 from killswitch.inventory.sections.serve import Alerts, Notifier, Serve
 from killswitch.inventory.sections.servers import Server, SshSettings
+from killswitch.model import Level
 
 PIN_VARIABLE = "KILLSWITCH_PIN"
 
@@ -51,7 +64,21 @@ class Timing(Section):
     stay_up: Duration = 3.0
     """How long a daemon that a resume starts has to run before it counts as restored."""
     deadline: Timeout = 10.0
-    """For each server, login included. It stretches to fit the longest grace."""
+    """How long a server may stay silent, login included. It stretches to fit the graces and the work."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Approvals(Section):
+    """Who must agree to a resume. A halt never needs them."""
+
+    count: Annotated[int, integer(1, 10)] = 2
+    """How many different people must sign."""
+    signers: LocalPath
+    """An OpenSSH allowed-signers file, with a line for each person's key."""
+    level: AnyLevel = Level.ASSET
+    """Halts below this level need no approval."""
+    expires: Timeout = 3600.0
+    """How long an approval lasts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +97,8 @@ class Inventory(Section):
     """Allow `drill --live`, which really halts."""
     watch: bool = True
     """Leave a watcher on each server during a halt, to stop new starts of daemons that cannot be held."""
+    approvals: Approvals | None = None
+    """Have a resume wait for several people's signatures."""
     timing: Timing = Timing()
     ssh: SshSettings = field(default_factory=SshSettings)
     servers: dict[str, Server] = field(default_factory=dict)
@@ -99,6 +128,20 @@ class Inventory(Section):
     def cautions(self) -> Iterator[Finding]:
         if not self.daemons:
             yield "daemons", "there are none, so a halt stops no process; declare what runs on the servers"
+
+    @property
+    def helper(self) -> str:
+        """Where `killswitch install` puts this inventory's helper. An odd name is made fit for sudoers."""
+        name = re.sub(r"[^A-Za-z0-9_.-]", "_", self.name)[:64]
+        if name != self.name:
+            name += f"-{hashlib.sha256(ascii(self.name).encode()).hexdigest()[:8]}"
+        return f"/usr/local/libexec/killswitch-{name}"
+
+    def login_command(self, server: Server) -> str:
+        """What a login runs there. It needs no quoting, so it means the same to fish and tcsh."""
+        if server.installed:
+            return f"{self.helper} --halt-only" if server.halt_only else self.helper
+        return "sudo -n sh -s" if server.sudo else "sh -s"
 
     def child_environment(self) -> dict[str, str]:
         """The environment for a program that killswitch starts: this one, less the secrets."""

@@ -1,18 +1,30 @@
-"""The audit log: one JSON object a line, only ever appended to."""
+"""The audit log: one JSON object a line, only ever appended to.
 
+An entry ends with `"chain": "START-END-HASH"`. That is the SHA-256 of the file's bytes from START to END,
+and then of its own line up to that key. The range begins where the previous entry's ended, so it takes in
+that entry and any unchained line. So the chain holds without a lock, whoever else writes.
+"""
+
+import bisect
 import contextlib
 import fcntl
+import hashlib
+import itertools
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 FILE = "audit.jsonl"
 VERSION = 1
 LOCK_WAIT = 0.25
 _BLOCK = 1 << 18
+_CHAIN = re.compile(rb', "chain": "([0-9]{1,15})-([0-9]{1,15})-([0-9a-f]{64})"}\r?$')
+_LOOK_BACK = 1000
+"""So that a long log from before the chain delays no halt, only this many of its lines are taken in."""
 
 Entry = dict[str, Any]
 
@@ -31,14 +43,74 @@ def _plain(value: Any) -> Any:
     return value.to_dict() if hasattr(value, "to_dict") else str(value)
 
 
-def append(folder: str, lines: bytes) -> None:
-    """Add whole lines in one write, after ending any line that a crash left torn."""
+def append(folder: str, lines: bytes, chained: bool = False) -> None:
+    """Add whole lines, or one that is `chained`, in one write, after ending any that a crash left torn."""
     with _locked(folder, os.O_CREAT) as log:
         size = os.lseek(log, 0, os.SEEK_END)
+        if chained:
+            with open(log, "rb", closefd=False) as file:
+                start, body = _last_link(file, size)[0], lines.removesuffix(b"}\n")
+                lines = body + f', "chain": "{start}-{size}-{_hash(file, start, size, body)}"}}\n'.encode()
         if size and os.pread(log, 1, size - 1) != b"\n":
             lines = b"\n" + lines
         if os.write(log, lines) < len(lines):
             raise OSError("the disk is full")
+
+
+def _last_link(log: BinaryIO, size: int) -> tuple[int, str]:
+    """Where the next entry's range begins, and the latest hash."""
+    start = size + 1
+    for line in itertools.islice(_lines_backwards(log, size), _LOOK_BACK):
+        start -= len(line) + 1
+        if link := _CHAIN.search(line[-130:]):
+            return min(int(link[2]), start), link[3].decode()
+    return start, ""
+
+
+def _hash(log: BinaryIO, start: int, end: int, body: bytes) -> str:
+    hashed = hashlib.sha256()
+    for at in range(start, end, _BLOCK):
+        hashed.update(os.pread(log.fileno(), min(_BLOCK, end - at), at))
+    hashed.update(body)
+    return hashed.hexdigest()
+
+
+def head(folder: str) -> str:
+    """`SIZE.HASH` of the log, once that is safe from a power cut, or nothing if no entry is chained."""
+    with open(os.path.join(folder, FILE), "rb", opener=_open_now) as log:
+        size = log.seek(0, os.SEEK_END)
+        os.fsync(log.fileno())
+        latest = _last_link(log, size)[1]
+    return latest and f"{size}.{latest}"
+
+
+class Chain(NamedTuple):
+    """What reading a whole log has shown."""
+
+    hashes: frozenset[str] = frozenset()
+    unchained: int = 0
+    ends: tuple[int, ...] = ()
+    """Where each line ends."""
+    broken: int = 0
+    """The number of the first line that does not fit its hash, or 0."""
+
+
+def read_chain(folder: str) -> Chain:
+    """Check each entry's hash, up to the first that fails."""
+    hashes, ends, unchained, stray = set(), [0], 0, 0
+    with open(os.path.join(folder, FILE), "rb", opener=_open_now) as log:
+        for line in log:
+            whole = line.removesuffix(b"\n")
+            if link := _CHAIN.search(whole[-130:]):
+                start, end, claimed = int(link[1]), min(int(link[2]), ends[-1]), link[3].decode()
+                if _hash(log, start, end, whole[: -len(link[0])]) != claimed:
+                    return Chain(broken=stray or len(ends))
+                hashes.add(claimed)
+                # A line between an entry and the end of its range is vouched for only by the next entry.
+                stray = bisect.bisect_right(ends, end) if end < ends[-1] else 0
+            unchained += not link
+            ends.append(ends[-1] + len(line))
+    return Chain(frozenset(hashes), unchained, tuple(ends[1:]))
 
 
 def move(source: str, folder: str) -> None:
@@ -73,7 +145,7 @@ def _is_busy(log: int) -> bool:
 def newest_first(folder: str, halt_id: str | None) -> Iterator[Entry]:
     """The log's entries, or those that applied or released one halt. Torn lines are skipped."""
     with open(os.path.join(folder, FILE), "rb", opener=_open_now) as log:
-        for line in _lines_backwards(log):
+        for line in _lines_backwards(log, log.seek(0, os.SEEK_END)):
             entry = _parse(line)
             if entry and (halt_id is None or _concerns(entry, halt_id)):
                 yield entry
@@ -83,8 +155,8 @@ def _open_now(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def _lines_backwards(log: BinaryIO) -> Iterator[bytes]:
-    end, rest = log.seek(0, os.SEEK_END), b""
+def _lines_backwards(log: BinaryIO, end: int) -> Iterator[bytes]:
+    rest = b""
     while end:
         start = log.seek(max(0, end - max(_BLOCK, len(rest))))
         rest, *lines = (log.read(end - start) + rest).split(b"\n")

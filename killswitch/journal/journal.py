@@ -1,6 +1,7 @@
 """The journal as the switch sees it: it always answers, and trouble becomes a warning."""
 
 import contextlib
+import hashlib
 import heapq
 import itertools
 import json
@@ -12,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from killswitch.journal import audit
-from killswitch.journal.audit import Entry
+from killswitch.journal.audit import Chain, Entry
 from killswitch.journal.storage import HomeFolder, JournalFile, Row, SpareFolder, folder_name
 from killswitch.model import Halt, Level
 from killswitch.paths import state_root
@@ -125,9 +126,27 @@ class Journal:
         merged = heapq.merge(*logs, key=lambda entry: entry["at"], reverse=True)
         return list(itertools.islice(_once(merged), None if limit is None else max(limit, 0)))[::-1]
 
+    @property
+    def log_id(self) -> str:
+        """Tells this log's heads from those of other controllers. Nothing in the log can change it."""
+        place = f"{os.uname().nodename} {os.path.realpath(self._home.folder)}"
+        return hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
+
+    def log_head(self) -> str:
+        """What a server must keep to show later that the log up to here was rewritten, or nothing."""
+        with contextlib.suppress(Exception):
+            return (head := self._home.visit(audit.head, create=False)) and f"{self.log_id}.{head}"
+        return ""
+
+    def read_chain(self) -> Chain:
+        """Check the whole log. Unlike the other methods this takes its time, and raises OSError."""
+        with contextlib.suppress(FileNotFoundError):
+            return audit.read_chain(self._home.folder)
+        return Chain()
+
     def _append(self, place: HomeFolder, line: bytes) -> str:
         try:
-            place.visit(partial(audit.append, lines=line), create=True)
+            place.visit(partial(audit.append, lines=line, chained=place is self._home), create=True)
         except Exception as error:
             return _cause(error)
         self.log_path = os.path.join(place.folder, audit.FILE)

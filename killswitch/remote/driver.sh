@@ -5,12 +5,6 @@
 # Reads: the halt (ks_halt, ks_level, ks_record, ks_hurry), the times (ks_settle, ks_patience) and each daemon's state.
 # Sets: each daemon's was, phase, due and hurried, and what it has been sent (asked, termed, killed).
 
-# An exported script learns the assets only when it runs, so its job has every trading daemon,
-# and names here those that trade none of them.
-ks_left_out=
-
-ks_leave_out() { for id in $ks_left_out; do ks_close; done; }
-
 # ks_begin INVENTORY KEYS writes the record, and signals those of these daemons that a look-ahead of this inventory
 # has found (lib/ahead.sh). It fails only if this id was released here. The job's data comes after it.
 ks_begin() {
@@ -32,9 +26,8 @@ ks_begin() {
 
 # ks_claim_all IDS writes the holds, and the notes of what the first pass has signalled.
 ks_claim_all() {
-    ks_open=$*
-    ks_leave_out
-    ks_covered=$ks_open
+    ks_select "$*"
+    ks_open=$ks_value ks_covered=$ks_value
     ks_each ks_claim
     [ -z "$ks_signalled" ] || ks_each ks_replay
 }
@@ -60,12 +53,12 @@ ks_stage() {
 
 ks_finish() {
     ks_report_record
+    ks_note_login "$ks_halt" halt
     # So that the halt outlives a power cut. Some systems sync every disk, so nothing waits for it.
     ({ sync "$ks_record_file" "$ks_dir/halts" "$ks_dir/undo"/*."$ks_halt".*; ks_trim_log; } >/dev/null 2>&1 &)
 }
 
 ks_halt_lane() {
-    ks_leave_out
     [ -n "$ks_open" ] || return 0
     ks_load "${ks_open%% *}"
     # Other managers start clients, which would keep a waiting scanner's input open.

@@ -22,10 +22,13 @@ class ConnectionLost(Exception):
 
 
 class ServerSession:
-    """Sends each shell file once, and hands each event to the job whose nonce it carries."""
+    """Sends each shell file once, and hands each event to the job whose nonce it carries.
 
-    def __init__(self, shell: Shell) -> None:
-        self.shell = shell
+    An installed helper has the shell files and the bodies, so it is sent only each job's request.
+    """
+
+    def __init__(self, shell: Shell, installed: bool = False) -> None:
+        self.shell, self._installed = shell, installed
         self._loaded: set[str] = set()
         self._functions: dict[str, str] = {}
         self._jobs: dict[str, asyncio.Queue[Event | None]] = {}
@@ -40,7 +43,7 @@ class ServerSession:
 
     def prepare(self, job: Job) -> None:
         """Send the fixed part of a job now, so that a short line will start it."""
-        if job.fixed not in self._functions:
+        if job.fixed not in self._functions and not self._installed:
             name = self._functions[job.fixed] = f"ks_prepared_{len(self._functions)}"
             self.tell(f"{name}() {{\n{job.fixed}\n}}")
 
@@ -51,16 +54,23 @@ class ServerSession:
     async def run(self, job: Job, on_event: Callable[[Event], None]) -> str:
         """Run a job to its end marker and return "", or say why it stopped short."""
         nonce = os.urandom(NONCE_LENGTH // 2).hex()
+        if not self._installed:
+            prepared = self._functions.get(job.fixed)
+            body = job.body.replace(job.fixed, prepared) if prepared else job.body
+            self._send(self._missing(job.needs) + to_bytes(frame(body, nonce, job.urgent)))
+        elif job.request:
+            self._send(to_bytes(job.request.line(nonce)))
+        else:
+            return "the helper does not do this; use a login that has a shell, with installed: false"
         events = self._jobs[nonce] = asyncio.Queue()
-        prepared = self._functions.get(job.fixed)
-        body = job.body.replace(job.fixed, prepared) if prepared else job.body
-        self._send(self._missing(job.needs) + to_bytes(frame(body, nonce, job.urgent)))
         try:
             while not (self.ended.done() and events.empty()) and (event := await events.get()):
                 if event.name == "end":
                     return ""
                 if event.name == "exit":
                     return f"the script broke off with status {event.padded(1)[0]}"
+                if event.name == "denied":
+                    return event.padded(1)[0] or "the helper refused"
                 on_event(event)
         finally:
             del self._jobs[nonce]
@@ -83,7 +93,7 @@ class ServerSession:
     def _missing(self, needs: Iterable[str]) -> bytes:
         names = [name for name in dict.fromkeys((CORE, *needs)) if name not in self._loaded]
         self._loaded.update(names)
-        return kept("".join(map(library, names))).encode()
+        return b"" if self._installed else kept("".join(map(library, names))).encode()
 
     async def _read(self) -> None:
         reader = EventReader()
@@ -197,7 +207,7 @@ class Fleet:
 
     async def _open(self, server: Server, timeout: float) -> ServerSession | Unreachable:
         try:
-            return ServerSession(await self._connector.open(server, timeout))
+            return ServerSession(await self._connector.open(server, timeout), server.installed)
         except Unreachable as error:
             return error
 

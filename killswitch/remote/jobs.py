@@ -4,13 +4,13 @@ A job numbers its targets from 0 in the order given, and its events name them by
 """
 
 import functools
-import hashlib
 import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from killswitch.inventory import Timing
 from killswitch.model import Halt, Kind, Level, Role
+from killswitch.remote.request import Request, digest, numbers
 from killswitch.remote.script import AHEAD, STANDBY, Job, assign, quote
 from killswitch.remote.site import (
     Numbered,
@@ -26,7 +26,7 @@ from killswitch.remote.site import (
     patience_of,
     stages_of,
 )
-from killswitch.remote.state import Fact
+from killswitch.remote.state import HALT_ID, Fact
 from killswitch.remote.targets import CLASSES, Target, owner
 
 _LIBRARIES = (
@@ -67,7 +67,7 @@ def halt_job(
     record: str,
     targets: Sequence[Target],
     spare: Collection[str],
-    ask: Iterable[str],
+    ask: Sequence[str],
     now: bool | str = False,
 ) -> Job:
     """Stop `targets`, but leave those named in `spare` running if their gate reads the record.
@@ -78,7 +78,19 @@ def halt_job(
     job = _halt_job(site, halt.level, tuple(targets), frozenset(spare))
     who = assign(ks_halt=halt.id, ks_level=int(halt.level), ks_owner=owner(halt.inventory), ks_record=record)
     who += f" {assign(ks_hurry=now or '')}"
-    return replace(job, body=f"{who}\n{job.body}\nks_survey_records {' '.join(map(quote, ask))}")
+    request = Request.of(
+        "halt",
+        halt=halt.id,
+        level=str(int(halt.level)),
+        now=now if isinstance(now, str) else _flag(now),
+        site=_digest(site),
+        targets=tuple(targets),
+        ask_list=_ids(ask),
+        record=record,
+    )
+    return replace(
+        job, body=f"{who}\n{job.body}\nks_survey_records {' '.join(map(quote, ask))}", request=request
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -86,23 +98,8 @@ def _halt_job(site: Site, level: Level, targets: tuple[Target, ...], spare: froz
     """What does not change from one halt to the next, nor between servers that run the same daemons."""
     numbered = list(enumerate(targets))
     spared = {n for n, target in numbered if target.kind is Kind.DAEMON and target.name in spare}
-    # A gated daemon may come back with a gate that works, so that is left to serve.
-    triggers = {n: "" if n in spared else _trigger(site, target) for n, target in numbered}
-    extra = {
-        n: assign(spec=target.to_note(level), spare=_flag(n in spared), trigger=triggers[n])
-        for n, target in numbered
-    }
     stages = stages_of(numbered, lambda target: (target.last,))
-    watched = lane_groups([(n, target) for n, target in numbered if triggers[n]])
-    setup = "\n".join(
-        [
-            define(site, targets, extra, level, spared),
-            f"ks_locate_protected() {{ {locate(site, targets) or ':'}; }}",
-            assign(ks_watch_lanes=" ".join(ids_of(lane).replace(" ", ",") for lane in watched)),
-        ]
-    )
-    if watched:
-        setup = f'{assign(ks_setup=setup)}\neval "$ks_setup"'
+    setup, watching = _halt_setup(site, level, targets, spared)
     first = (one.key for stage in stages[:1] for n, one in stage if n not in spared)
     lines = [
         assign(ks_dir=site.dir, ks_limit=limit_of(site, targets)),
@@ -112,15 +109,43 @@ def _halt_job(site: Site, level: Level, targets: tuple[Target, ...], spare: froz
         "ks_locate_protected" if stages else "",
         *(f"ks_stage {lanes_of(stage, alone=spared)}" for stage in stages),
         "ks_report_record",
-        *(f"ks_lock {n}" for n in _env_files(numbered)),
+        *_for_env_files("ks_lock", numbered),
         "ks_finish",
         "fi",
         "ks_end_turn",
     ]
-    needs = ("driver.sh", *["lib/gated.sh"] * bool(spared), *["lib/watch.awk"] * bool(watched))
+    needs = ("driver.sh", *["lib/gated.sh"] * bool(spared), *watching)
     body = "\n".join(filter(None, lines))
     timeout = _time_for(site.timing, stages)
     return Job(body, _needs(site, targets, needs), timeout, True, extra_time(targets), fixed=body)
+
+
+def _halt_setup(
+    site: Site, level: Level, targets: Sequence[Target], spared: Collection[int]
+) -> tuple[str, tuple[str, ...]]:
+    """A halt's data, and the files that its watcher needs if it has one."""
+    numbered = list(enumerate(targets))
+    # A gated daemon may come back with a gate that works, so that is left to serve.
+    triggers = {n: "" if n in spared else _trigger(site, target) for n, target in numbered}
+    extra = {
+        n: assign(spec=target.to_note(level), spare=_flag(n in spared), trigger=triggers[n])
+        for n, target in numbered
+    }
+    watched = lane_groups([(n, target) for n, target in numbered if triggers[n]])
+    setup = "\n".join(
+        [
+            define(site, targets, extra, level, spared),
+            f"ks_locate_protected() {{ {locate(site, targets) or ':'}; }}",
+            assign(ks_watch_lanes=" ".join(ids_of(lane).replace(" ", ",") for lane in watched)),
+        ]
+    )
+    return (f'{assign(ks_setup=setup)}\neval "$ks_setup"', ("lib/watch.awk",)) if watched else (setup, ())
+
+
+def boot_job(site: Site, targets: Sequence[Target]) -> Job:
+    """The data with which a server that has booted watches those of `targets` that are held."""
+    setup, watching = _halt_setup(site, Level.ALL, targets, ())
+    return Job(setup, _needs(site, targets, ("driver.sh", *watching)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -136,11 +161,16 @@ def look_jobs(site: Site) -> tuple[Job, Job] | None:
     lines = [locate(site, targets), f"ks_look_ahead {_digest(site)} {lanes_of(list(enumerate(targets)))}"]
     timeout = site.timing.deadline + extra_time(targets)
     look = _job(site, targets, {}, lines, ("driver.sh", AHEAD), timeout)
-    return Job(f"ks_check_ahead {_digest(site)}", look.needs, timeout), replace(look, fixed=look.body)
+    check = Job(f"ks_check_ahead {_digest(site)}", look.needs, timeout, request=Request("check"))
+    return check, replace(look, fixed=look.body, request=Request("look"))
 
 
-def _digest(site: Site) -> str:
-    return hashlib.sha256(ascii(site).encode()).hexdigest()[:16]
+_digest = functools.lru_cache(maxsize=1024)(digest)
+
+
+def _ids(ids: Iterable[str]) -> str:
+    """A damaged journal must not make a helper refuse the whole request."""
+    return " ".join(filter(HALT_ID.fullmatch, ids))
 
 
 def _trigger(site: Site, target: Target) -> str:
@@ -151,9 +181,21 @@ def _trigger(site: Site, target: Target) -> str:
 def completion_job(site: Site, halt: Halt, results: str, earlier: Sequence[str]) -> Job:
     """Store how the controller's own steps ended, and put the halt in the place of its `earlier` tries."""
     why = {"version": 1, "actor": halt.actor, "reason": f"tried again as {halt.id}", "at": halt.started_at}
-    who = assign(ks_dir=site.dir, ks_halt=halt.id, ks_level=int(halt.level), ks_owner=owner(halt.inventory))
-    body = f"{who}\nks_complete {' '.join(map(quote, (results, json.dumps(why), *earlier)))}"
-    return Job(body, ("lib/store.sh", "lib/turns.sh", "lib/completion.sh"), site.timing.deadline)
+    return storing_job(site, halt.inventory, halt.id, str(int(halt.level)), results, json.dumps(why), earlier)
+
+
+def storing_job(
+    site: Site, inventory_name: str, halt: str, level: str, results: str, release: str, earlier: Sequence[str]
+) -> Job:
+    """`completion_job`, from values that may be blanks."""
+    who = assign(ks_dir=site.dir, ks_halt=halt, ks_level=level, ks_owner=owner(inventory_name))
+    body = f"{who}\nks_complete {' '.join(map(quote, (results, release, *earlier)))}"
+    request = Request.of(
+        "complete", halt=halt, level=level, results=results, release=release, id_list=_ids(earlier)
+    )
+    return Job(
+        body, ("lib/store.sh", "lib/turns.sh", "lib/completion.sh"), site.timing.deadline, request=request
+    )
 
 
 def release_job(
@@ -163,25 +205,27 @@ def release_job(
     release: str,
     undos: Sequence[Undo],
     skip_missed: bool = False,
+    approvals: Sequence[str] = (),
 ) -> Job:
-    """Release `ids`, noting `release` as who and why, and undo in the reverse of a halt's order."""
+    """Release `ids`, noting `release` as who and why, and undo in the reverse of a halt's order.
+
+    A helper has only the fixed part. It reads the rest from the notes there, and checks the `approvals`.
+    """
     targets = [undo.target for undo in undos]
     numbered = list(enumerate(targets))
     extra = {
-        n: assign(notes=" ".join(undo.files), wanted=_flag(undo.running), forget=_flag(undo.forget), spare="")
-        + f" {assign(spec=undo.target.to_note(Level.ALL))}"
+        n: f"notes=$notes_{n} wanted=$wanted_{n} forget=$forget_{n} "
+        + assign(spare="", spec=undo.target.to_note(Level.ALL))
         for n, undo in enumerate(undos)
     }
     stages = stages_of(numbered, lambda target: (not target.last, _START_ORDER.index(target.role)))
     start_limit = max(site.timing.deadline / 2, 1.0) + extra_time(targets)
     looped = sum(any(fact[0] == "parent" for n, _ in stage for fact in undos[n].facts) for stage in stages)
     lines = [
-        assign(ks_loop_limit=hundredths(_LOOP_LIMIT), ks_skip_missed=_flag(skip_missed)),
-        assign(ks_releasing=" ".join(ids), ks_release=release, ks_owner=owner(inventory_name)),
+        assign(ks_loop_limit=hundredths(_LOOP_LIMIT), ks_owner=owner(inventory_name)),
         assign(ks_start_limit=hundredths(start_limit), ks_stay_up=hundredths(site.timing.stay_up)),
-        *(_facts(n, undo.facts) for n, undo in enumerate(undos)),
         "if ks_begin_release; then",
-        *(f"ks_unlock {n}" for n in _env_files(numbered)),
+        *_for_env_files("ks_unlock", numbered),
         "ks_remove_records",
         locate(site, targets) if stages else "",
         *(f"ks_lanes ks_release_lane {lanes_of(stage)}" for stage in stages),
@@ -189,15 +233,28 @@ def release_job(
         "ks_end_turn",
     ]
     starting = len(stages) * (start_limit + 2 * site.timing.stay_up + _SLACK) + _LOOP_LIMIT * looped
-    return _job(site, targets, extra, lines, ("driver.sh", "lib/release.sh"), site.timing.deadline + starting)
+    job = _job(site, targets, extra, lines, ("driver.sh", "lib/release.sh"), site.timing.deadline + starting)
+    what = assign(ks_releasing=" ".join(ids), ks_release=release, ks_skip_missed=_flag(skip_missed))
+    request = Request.of(
+        "release",
+        id_list=_ids(ids),
+        release=release,
+        skip_missed=_flag(skip_missed),
+        targets=tuple(targets),
+        wanted=numbers(undo.running for undo in undos),
+        forget=numbers(undo.forget for undo in undos),
+        approvals=" ".join(approvals),
+    )
+    body = "\n".join([what, *(_noted(n, undo) for n, undo in enumerate(undos)), job.body])
+    return replace(job, body=body, fixed=job.body, request=request)
 
 
 def survey_job(
-    site: Site, targets: Sequence[Target], gated: Collection[str], ask: Iterable[str], *, quick: bool = False
+    site: Site, targets: Sequence[Target], gated: Collection[str], ask: Sequence[str], *, quick: bool = False
 ) -> Job:
     """Read the state folder and the state of `targets`, with the evidence of those in `gated`.
 
-    A `quick` one takes the word of a watcher or of a firm hold, and looks no further.
+    A `quick` one takes the word of a watcher or of a firm hold, and says `halting` if a halt is at work.
     """
     lane = "ks_enforce_lane" if quick else "ks_survey_lane"
     numbered = list(enumerate(targets))
@@ -208,16 +265,20 @@ def survey_job(
         "ks_survey_notes",
         "ks_emit listed",
         *(f"{locate(site, targets)}\nks_lanes {lane} {lanes_of(stage)}" for stage in stages),
-        *(f"ks_survey_lock {n}" for n in _env_files(numbered)),
+        *_for_env_files("ks_survey_lock", numbered),
+        "! ks_is_busy halting || ks_emit halting" if quick else "",
     ]
-    return _job(site, targets, extra, lines, ("lib/gated.sh",), site.timing.deadline)
+    job = _job(site, targets, extra, lines, ("lib/gated.sh",), site.timing.deadline)
+    request = Request.of("quick" if quick else "survey", targets=tuple(targets), ask_list=_ids(ask))
+    return replace(job, request=request)
 
 
-def notes_job(site: Site, ask: Iterable[str]) -> Job:
+def notes_job(site: Site, ask: Sequence[str]) -> Job:
     """Read the state folder for a resume. The notes of a halt still at work would be incomplete."""
     survey = survey_job(site, (), (), ask)
     wait = f"ks_await_halts {hundredths(site.timing.deadline / 2)} || ks_emit busy"
-    return replace(survey, body=f"{assign(ks_dir=site.dir)}\nks_survey_clock\n{wait}\n{survey.body}")
+    body = f"{assign(ks_dir=site.dir)}\nks_survey_clock\nks_survey_approvals\n{wait}\n{survey.body}"
+    return replace(survey, body=body, request=Request.of("notes", ask_list=_ids(ask)))
 
 
 def preload(site: Site) -> tuple[str, ...]:
@@ -248,16 +309,31 @@ def rehearsal_job(site: Site, targets: Sequence[Target], gated: Collection[str])
     lines = [
         "ks_rehearse_folder\nks_survey_records\nks_survey_notes\nks_emit listed",
         *(f"{locate(site, targets)}\nks_lanes ks_rehearse_lane {lanes_of(stage)}" for stage in stages),
-        *(f"ks_rehearse_lock {n}" for n in _env_files(numbered)),
+        *_for_env_files("ks_rehearse_lock", numbered),
     ]
     needs = ("lib/gated.sh", "lib/rehearse.sh", "lib/rehearse_managers.sh")
-    return _job(site, targets, extra, lines, needs, site.timing.deadline)
+    request = Request.of("rehearse", site=_digest(site), targets=tuple(targets))
+    return replace(_job(site, targets, extra, lines, needs, site.timing.deadline), request=request)
 
 
 def history_job(site: Site, halt_id: str) -> Job:
     """Read what the server has kept of one halt, or with "" of all."""
     body = f"{assign(ks_dir=site.dir)}\nks_survey_history {quote(halt_id)}"
-    return Job(body, ("lib/survey.sh",), site.timing.deadline)
+    return Job(body, ("lib/survey.sh",), site.timing.deadline, request=Request.of("history", halt=halt_id))
+
+
+def approval_job(site: Site, approval: str) -> Job:
+    """Leave an approval there for other controllers. It says `kept` once it has."""
+    body = f"{assign(ks_dir=site.dir)}\nks_keep_approval {quote(approval)}"
+    request = Request.of("approve", approvals=approval)
+    return Job(body, ("lib/store.sh", "lib/completion.sh"), site.timing.deadline, request=request)
+
+
+def head_job(site: Site, inventory_name: str, head: str) -> Job:
+    """Leave the head of an audit log there, or with "" list the heads that were left."""
+    body = f"{assign(ks_dir=site.dir, ks_owner=owner(inventory_name))}\nks_heads {quote(head)}"
+    request = Request.of("heads", head=head)
+    return Job(body, ("lib/store.sh", "lib/completion.sh"), site.timing.deadline, request=request)
 
 
 def _job(
@@ -280,13 +356,15 @@ def _needs(site: Site, targets: Sequence[Target], own: Iterable[str]) -> tuple[s
     return tuple(dict.fromkeys([*_BASE, *own, *files]))
 
 
-def _facts(number: int, facts: Iterable[Fact]) -> str:
-    calls = "".join(f'"$1" {" ".join(map(quote, fact))}\n' for fact in facts)
-    return f"ks_facts_{number}() {{\n{calls}:\n}}"
+def _noted(n: int, undo: Undo) -> str:
+    calls = "".join(f'"$1" {" ".join(map(quote, fact))}\n' for fact in undo.facts)
+    values = {"notes": " ".join(undo.files), "wanted": _flag(undo.running), "forget": _flag(undo.forget)}
+    own = assign(**{f"{name}_{n}": value for name, value in values.items()})
+    return f"{own}\nks_facts_{n}() {{\n{calls}:\n}}"
 
 
-def _env_files(numbered: Numbered) -> list[int]:
-    return [n for n, target in numbered if target.kind is Kind.ENV_FILE]
+def _for_env_files(function: str, numbered: Numbered) -> list[str]:
+    return [f"ks_is_left_out {n} || {function} {n}" for n, one in numbered if one.kind is Kind.ENV_FILE]
 
 
 def _files(target: Target) -> tuple[str, ...]:

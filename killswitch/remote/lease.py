@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from killswitch.model import Halt
 from killswitch.remote import jobs
-from killswitch.remote.events import NONCE_LENGTH
+from killswitch.remote.request import Request
 from killswitch.remote.script import Job, assign, frame, quote
 from killswitch.remote.site import Site
 from killswitch.remote.state import encode_record
@@ -26,27 +26,28 @@ class Lease:
     controller: str
     seconds: float
 
-    def arm_job(self, halt: Halt, targets: Sequence[Target]) -> Job:
-        """Start a watcher that stops `targets` under this halt, with an id and a time of its own."""
+    def arm_job(self, halt: Halt, targets: Sequence[Target], salt: str = "") -> Job:
+        """Start a watcher that stops `targets` under this halt. Its id is the time and `salt`."""
         # Only the watcher can know the time. These marks stand in single quotes, and in no one's own text.
-        stamp, at = os.urandom(16).hex(), os.urandom(16).hex()
-        halt = replace(halt, id=f"{stamp}-{os.urandom(3).hex()}", started_at=at)
+        stamp, at, salt = os.urandom(16).hex(), os.urandom(16).hex(), salt or os.urandom(3).hex()
+        halt = replace(halt, id=f"{stamp}-{salt}", started_at=at)
         job = jobs.halt_job(self.site, halt, encode_record(halt), targets, (), ())
         body = job.body.replace(stamp, "'\"$ks_lapsed_stamp\"'").replace(at, "'\"$ks_lapsed_at\"'")
-        halting = frame(body, os.urandom(NONCE_LENGTH // 2).hex())
-        watcher = f"{self._settings()}\nif ks_watch_lease; then\n{halting}fi\n"
-        return self._job(f"ks_arm_lease {quote(watcher)}", job.needs)
+        watcher = f"{self._settings()}\nif ks_watch_lease; then\n{frame(body, salt * 2)}fi\n"
+        return self._job("arm", quote(watcher), job.needs, salt)
 
     def renew_job(self) -> Job:
         """Tell the watcher, if there is one, that a controller is alive."""
-        return self._job("ks_renew_lease")
+        return self._job("renew")
 
     def leave_job(self) -> Job:
         """Disarm. It says `shared` if another controller keeps the lease armed."""
-        return self._job("ks_leave_lease")
+        return self._job("leave")
 
-    def _job(self, call: str, needs: tuple[str, ...] = ()) -> Job:
-        return Job(f"{self._settings()}\n{call}", (*_NEEDS, *needs), self.site.timing.deadline)
+    def _job(self, verb: str, argument: str = "", needs: tuple[str, ...] = (), salt: str = "") -> Job:
+        body = f"{self._settings()}\nks_{verb}_lease {argument}"
+        request = Request.of(verb, controller=self.controller, salt=salt)
+        return Job(body, (*_NEEDS, *needs), self.site.timing.deadline, request=request)
 
     def _settings(self) -> str:
         hundredths = round(self.seconds * 100)

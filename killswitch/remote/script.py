@@ -2,11 +2,16 @@
 
 import functools
 import os
+import re
 from dataclasses import dataclass, replace
+
+from killswitch.remote.request import Request
 
 CORE = "lib/core.sh"
 STANDBY = "lib/standby.sh"
 AHEAD = "lib/ahead.sh"
+_MARK = os.urandom(12).hex()
+_BLANK = re.compile(f"{_MARK}([a-z_]+){_MARK}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +29,8 @@ class Job:
     """What the size of the work adds to the timeout, once the server has shown that it is alive."""
     fixed: str = ""
     """The part of the body that is the same each time, so that a kept session can have it beforehand."""
+    request: Request | None = None
+    """What an installed helper is sent instead, as it has the body already."""
 
     def answering_within(self, deadline: float) -> "Job":
         """The same long and silent job, but a dead server is given up at the deadline."""
@@ -39,6 +46,20 @@ def quote(text: str) -> str:
 def assign(**values: object) -> str:
     """Shell that sets these variables."""
     return " ".join(f"{name}={quote(str(value))}" for name, value in values.items())
+
+
+def blank(name: str) -> str:
+    """Stands for a value that a script learns when it runs. Shell, SQL and JSON quoting leave it alone."""
+    return f"{_MARK}{name}{_MARK}"
+
+
+def fill(text: str, prefix: str) -> str:
+    """Shell whose blanks, which stand in single quotes, come from variables. A `*_list` is split."""
+
+    def variable(found: re.Match[str]) -> str:
+        return f"'\"${prefix}{found[1]}\"'"
+
+    return _BLANK.sub(variable, re.sub(f"'{_MARK}([a-z_]+_list){_MARK}'", rf"${prefix}\1", text))
 
 
 def to_bytes(text: str) -> bytes:

@@ -71,7 +71,7 @@ def define(
             protected = level is None and target.role is Role.PROTECTED
             words += _daemon_words(target, scopes, Level.NONE if protected else level)
         definitions.append(_define_target(n, target, words))
-    return "\n".join([header, f"ks_declare {ids_of(everyone)}", *definitions])
+    return "\n".join([header, f"ks_declare_all {ids_of(everyone)}", *definitions])
 
 
 def _everyone(site: Site, targets: Sequence[Target]) -> Numbered:

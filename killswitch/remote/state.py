@@ -70,6 +70,8 @@ class StateFolder:
     """For each halt, the latest moment at which it can have arrived, by this process's monotonic clock."""
     time_of_day: int = 0
     """By the server's clock, if it was asked."""
+    approvals: set[str] = field(default_factory=set)
+    """As they were left there, unchecked."""
     faults: list[str] = field(default_factory=list)
     whole: bool = False
     """The server listed all of it. Without that, a halt or a note may be missing here."""
@@ -100,6 +102,9 @@ def read_folder(events: Sequence[Event], inventory_name: str) -> StateFolder:
             folder.add_note(_note(named, event))
             if named[1] == "record" and event.fields[1:]:
                 folder.results[named[2]] = event.fields[1]
+    folder.approvals.update(
+        line for event in events if event.name == "approval" for line in event.fields[1:2]
+    )
     for event in (event for event in events if event.name == "clock"):
         _read_clock(folder, event)
     _sort_halts(folder, halts.values(), inventory_name)

@@ -99,6 +99,23 @@ def folded(findings: Iterable[Finding]) -> list[Line]:
     return [line for group in groups.values() for line in _group_lines(group)]
 
 
+def by_cause(findings: Iterable[Finding]) -> list[Line]:
+    """A heading for each cause, whatever it befell, so that a page names each thing to fix once."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.label, _FIGURES.sub("0", _anonymous(finding))), []).append(finding)
+    lines = []
+    for group in groups.values():
+        servers = [finding.server for finding in group if finding.server]
+        what = names(sorted(filter(None, (finding.target for finding in group))), limit=8)
+        where = f"on {names(servers, limit=8)}" if servers else ""
+        lines.append(Line(" ".join(filter(None, (group[0].label, what, where))), group[0].tone))
+        alike = len({finding.detail for finding in group}) == 1
+        example = "" if alike else f"On {group[0].server or 'the controller'}, for example: "
+        lines += [Line(f"  {example}{group[0].detail}")] if group[0].detail else []
+    return lines
+
+
 def abridged(texts: Iterable[str]) -> Iterator[str]:
     """Each text once, and of many that differ only in their figures, the first few."""
     alike: dict[str, list[str]] = {}

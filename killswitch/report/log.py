@@ -21,6 +21,7 @@ _FIELDS = {
     "detail": "",
     "halt_id": "id",
     "released": "released",
+    "signers": "approved by",
 }
 
 
@@ -29,6 +30,7 @@ def audit_lines(entries: Iterable[Entry]) -> Iterator[Line]:
     for entry in entries:
         yield Line(f"{_time(entry)} {_title(entry)}", Tone.STRONG)
         fields = _FIELDS | {"released": "would release"} if entry.get("dry_run") else _FIELDS
+        fields = fields | {"released": "for"} if entry.get("action") == "approve" else fields
         for key, label in fields.items():
             if value := entry.get(key):
                 text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
@@ -44,7 +46,7 @@ def timeline_lines(entries: Iterable[Entry]) -> Iterator[Line]:
             _time(entry),
             str(entry.get("halt_id")),
             str(entry.get("event")),
-            str(entry.get("detail") or ""),
+            timeline_detail(entry),
         )
         servers.setdefault(key, []).append(str(entry.get("server")))
     above = ("", "")
@@ -55,6 +57,16 @@ def timeline_lines(entries: Iterable[Entry]) -> Iterator[Line]:
             yield Line(time)
         above = (time, halt_id)
         yield Line(f"  {names(where)} {event}" + (f": {detail}" if detail else ""))
+
+
+def timeline_detail(entry: Entry) -> str:
+    """What a server recorded, with who really logged in beside the name that was claimed."""
+    notes = [
+        f"{label} {entry[key]}"
+        for key, label in (("login", "login"), ("signers", "approved by"))
+        if key in entry
+    ]
+    return str(entry.get("detail") or "") + (f" ({'; '.join(notes)})" if notes else "")
 
 
 def _time(entry: Entry) -> str:

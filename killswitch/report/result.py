@@ -77,6 +77,11 @@ def result_lines(result: HaltResult, commands: CommandLine = _HERE, retry: Seque
     if result.refused:
         ending = [verdict(result), Line("Nothing was done."), *_next("Next", commands, words)]
         return paragraphs(warning_lines(result.warnings), ending)
+    if result.action == "approve":
+        enough = len(result.signers) >= result.signers_needed
+        following = _next("Next" if enough else "Next person", commands, ["resume" if enough else "approve"])
+        ending = [*approval_lines(result), verdict(result), *(following if result.released else ())]
+        return paragraphs(failure_lines(result.steps, halting=False), warning_lines(result.warnings), ending)
     return paragraphs(
         failure_lines(result.steps, halting=halting),
         remark_lines(result.steps),
@@ -104,7 +109,17 @@ def verdict(result: HaltResult) -> Line:
         return Line(f"HALT COMPLETE: {subject(result.level, result.assets, result.only)}{holds}", Tone.GOOD)
     if result.action == "resume" and not changes_anything(result):
         return Line("NOTHING TO RESUME", Tone.STRONG)
+    if result.action == "approve":
+        return Line("APPROVED", Tone.GOOD) if result.released else Line("NOTHING TO APPROVE", Tone.STRONG)
     return Line(f"{action} COMPLETE", Tone.GOOD)
+
+
+def approval_lines(result: HaltResult) -> list[Line]:
+    """Who has approved a resume that needs it."""
+    who = f": {', '.join(result.signers)}" if result.signers else ""
+    tone = Tone.WARN if len(result.signers) < result.signers_needed else Tone.PLAIN
+    tally = Line(f"Approved by {len(result.signers)} of {result.signers_needed}{who}", tone)
+    return [tally] if result.signers_needed else []
 
 
 def hold_tally(daemons: Iterable[tuple[bool, bool]]) -> str:
@@ -128,6 +143,7 @@ def _summary(result: HaltResult, halting: bool) -> Iterator[Line]:
         yield Line(f"Watched: {names((step.name for step in watched), limit=8)}")
     if halting and (loose := unheld(result.steps)):
         yield Line(f"Can restart: {names((step.name for step in loose), limit=8)}", Tone.WARN)
+    yield from approval_lines(result)
     if result.left_running:
         yield Line(f"Left running: {names(result.left_running)}")
     if result.active_level > (result.level if halting else Level.NONE) and not result.dry_run:

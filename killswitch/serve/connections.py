@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from killswitch.inventory import Inventory, Server
 from killswitch.remote import Event, Fleet, Job, Outcome
 from killswitch.remote.fleet import ConnectionLost, ServerSession
+from killswitch.remote.request import Request
 from killswitch.report.lines import names
 from killswitch.serve.enforce import Log
 from killswitch.serve.runs import Serving, Tasks
@@ -54,8 +55,10 @@ class _WatchedShell(Shell):
 class KeptConnection:
     """`session` has the shell files of `needs` loaded. `trouble` says why there is none."""
 
-    def __init__(self, dial: Dial, deadline: float, on_change: Callable[[], None]) -> None:
-        self._dial, self._on_change = dial, on_change
+    def __init__(
+        self, dial: Dial, deadline: float, on_change: Callable[[], None], installed: bool = False
+    ) -> None:
+        self._dial, self._on_change, self._installed = dial, on_change, installed
         self.deadline = deadline
         self.needs: tuple[str, ...] = ()
         self.session: ServerSession | None = None
@@ -145,7 +148,7 @@ class KeptConnection:
     async def _try(self, timeout: float) -> ServerSession | None:
         with contextlib.ExitStack() as unless_armed:
             try:
-                session = ServerSession(_WatchedShell(await self._dial(timeout), self._hear))
+                session = ServerSession(_WatchedShell(await self._dial(timeout), self._hear), self._installed)
                 unless_armed.callback(session.close)
                 session.load(self.needs)
                 async with asyncio.timeout(self.deadline):
@@ -193,7 +196,7 @@ class KeptConnection:
 
 async def _ping(session: ServerSession) -> bool:
     try:
-        return not await session.run(Job(":"), lambda _: None)
+        return not await session.run(Job(":", request=Request("ping")), lambda _: None)
     except ConnectionLost:
         return False
 
@@ -235,6 +238,7 @@ class KeptFleet(Fleet):
                 functools.partial(self._keeper.open, server),
                 inventory.timing.deadline,
                 functools.partial(on_change, name),
+                server.installed,
             )
             for name, server in inventory.servers.items()
         }

@@ -221,7 +221,6 @@ LACKING = 1.5
 ON_ITS_WAY = 3.0
 """More, for a halt that is newer than the connection: a cold command takes a while to reach every server."""
 _UNWRITABLE = 60.0
-_AT_WORK = "! ks_is_busy halting || ks_emit halting"
 
 
 @dataclass(slots=True)
@@ -306,7 +305,7 @@ class Enforcer:
             context.site(server), [context.targets[d] for d in daemons], gated, ask, quick=True
         )
         watch.looked, watch.looking = self._clock(), True
-        outcome = await self._kept.ask(server, replace(job, body=f"{job.body}\n{_AT_WORK}"))
+        outcome = await self._kept.ask(server, job)
         seen = Survey.of(outcome, daemons, context.inventory.name)
         watch.looking = False
         watch.folder, watch.fresh = (seen.folder, seen) if seen.folder.whole else (None, None)

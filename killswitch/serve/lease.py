@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import replace
 
-from killswitch import plan
 from killswitch.inventory import Inventory, Server
 from killswitch.model import Halt, Level
 from killswitch.remote import Job, Outcome
@@ -44,7 +43,7 @@ class Leases:
         lease, armed, told = self._lease(server), False, None
         while True:
             # The first time it arms whatever it finds: that watcher may have an older inventory.
-            job = lease.renew_job() if armed else self._arm_job(server, lease)
+            job = lease.renew_job() if armed else arm_job(self._context, server, lease)
             outcome = await self._ask(server, job)
             if outcome.error:
                 await asyncio.sleep(_RETRY_PAUSE)
@@ -97,12 +96,14 @@ class Leases:
             self._context.site(server), self._context.inventory.name, self._controller, server.lease or 0
         )
 
-    def _arm_job(self, server: Server, lease: Lease) -> Job:
-        inventory, here = self._context.inventory, (server.name,)
-        why = f"its lease ran out: no controller was heard from for {seconds(lease.seconds)}"
-        halt = Halt("", Level.TRADING, inventory.name, here, (), here, f"lease@{server.name}", why)
-        (planned,) = plan.make(inventory, halt).servers
-        return lease.arm_job(halt, [self._context.targets[daemon.name] for daemon in planned.daemons])
+
+def arm_job(context: Context, server: Server, lease: Lease, salt: str = "") -> Job:
+    """The job that arms this server's lease with a trading halt of it alone."""
+    inventory, here = context.inventory, (server.name,)
+    why = f"its lease ran out: no controller was heard from for {seconds(lease.seconds)}"
+    halt = Halt("", Level.TRADING, inventory.name, here, (), here, f"lease@{server.name}", why)
+    (planned,) = context.layout.servers(halt)
+    return lease.arm_job(halt, [context.targets[daemon.name] for daemon in planned.daemons], salt)
 
 
 def _said(outcome: Outcome, word: str) -> bool:

@@ -13,10 +13,10 @@ from killswitch import inventory as inventories
 from killswitch import plan
 from killswitch.inventory import Inventory
 from killswitch.journal import Journal
-from killswitch.model import FleetStatus, Halt, HaltResult, Level, Step
+from killswitch.model import FleetStatus, Halt, HaltResult, Level, Step, UsageError
 from killswitch.plan import Plan
 from killswitch.remote import Fleet
-from killswitch.switch import completion, guards, requests, seen
+from killswitch.switch import completion, guards, heads, requests, seen
 from killswitch.switch.active_halts import JournalState, highest, reconcile
 from killswitch.switch.context import Context, own_fault
 from killswitch.switch.halt import HaltRun
@@ -130,8 +130,9 @@ class KillSwitch:
                 self.inventory, halt.level, pin, confirmation, without_pin=without_pin
             ):
                 return await _unstarted(context, halt, planned, table, refusal)
-            halting = self._run_halt(context, halt, planned, table, on_accept, wait=wait, now=now)
-            return await context.see_through(halting)
+            async with context.fleet.keep_all(one.server for one in planned.servers[: heads.WITNESSES]):
+                halting = self._run_halt(context, halt, planned, table, on_accept, wait=wait, now=now)
+                return await context.see_through(halting)
 
     async def resume_async(
         self,
@@ -178,20 +179,61 @@ class KillSwitch:
         with self._context(len(self.inventory.servers), interrupt, kept=False) as context:
             async with context.fleet.keep_all(self.inventory.servers.values()):
                 resuming = ResumeRun(context, await plan_resume(context, request), table)
-                level = resuming.planned.level
-                refusal = (
-                    None
-                    if dry_run
-                    else await guards.check_pin(
-                        self.inventory, guards.resume_level(level, restore_tokens), pin
-                    )
-                )
+                guarded = guards.resume_level(resuming.planned.level, restore_tokens)
+                refusal = None if dry_run else await guards.check_pin(self.inventory, guarded, pin)
+                if not refusal:
+                    await resuming.count_approvals()
+                    refusal = None if dry_run else resuming.tally.refusal
                 if not refusal:
                     resuming.plan()
                 if dry_run or refusal:
                     result = _resume_result(self.inventory, resuming, table)
                     return await _conclude(context, _not_started(result, refusal))
                 return await context.see_through(self._run_resume(context, resuming, table))
+
+    async def approve_async(
+        self,
+        *,
+        key: str | None = None,
+        ids: Names = None,
+        restore_tokens: bool = True,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> HaltResult:
+        """Sign for the release of the active halts, or of `ids`, and leave that on the servers.
+
+        `key` is an SSH key's file. Without it, the agent or ~/.ssh gives one. The approval also covers tokens
+        that are revoked, unless `restore_tokens` is false. The result's `released` has what was signed.
+        """
+        from killswitch.switch import approvals
+        from killswitch.switch.resume_plan import ResumeRequest, plan_resume
+
+        if not self.inventory.approvals:
+            raise UsageError("this inventory has no `approvals`, so a resume needs none")
+        signed, table = requests.signature(None, reason), StepTable()
+        request = ResumeRequest(signed, ids=None if ids is None else frozenset(requests.names(ids)))
+        with self._context(len(self.inventory.servers), kept=False) as context:
+            async with context.fleet.keep_all(self.inventory.servers.values()):
+                planned = await plan_resume(context, request)
+                restoring = restore_tokens and await approvals.has_tokens_to_restore(context, planned)
+                subjects, refusal = approvals.subjects_of(self.inventory, planned, restoring), None
+                own = [] if dry_run or not subjects else [await approvals.sign(self.inventory, subjects, key)]
+                tally = await approvals.tally(context, planned.survey, subjects, own)
+                if not set(own) <= set(tally.valid):
+                    refusal = f"That key may not approve; see {self.inventory.approvals.signers}"
+                for step in planned.survey.problems:
+                    context.warn(f"{step.server} may hold a halt that this does not cover: {step.detail}")
+                for step in (
+                    await approvals.leave(context, planned.survey.folders, *own)
+                    if own and not refusal
+                    else ()
+                ):
+                    table.put(step)
+            level = planned.survey.view.level
+            result = _signed(signed, self.inventory.name, level, level, table)
+            result = replace(result, action="approve", released=tuple(subjects))
+            result = replace(result, signers=tally.signers, signers_needed=tally.needed)
+            return await _conclude(context, _not_started(result, refusal) if dry_run or refusal else result)
 
     async def status_async(self, *, only: Names = ()) -> FleetStatus:
         """Ask the servers which halts are active, and what each daemon is really doing."""
@@ -208,8 +250,14 @@ class KillSwitch:
         with self._context(len(self.inventory.servers)) as context:
             return await history(context, halt_id)
 
+    async def verify_log_async(self) -> "heads.Verification":
+        """Check this controller's audit log against its own hashes, and against the heads on the servers."""
+        with self._context(len(self.inventory.servers)) as context:
+            return await heads.verify(context)
+
     halt = _blocking(halt_async)
     resume = _blocking(resume_async)
+    approve = _blocking(approve_async)
     status = _blocking(status_async)
     history = _blocking(history_async)
 
@@ -251,11 +299,17 @@ class KillSwitch:
         await seen.explain(context, table)
         memory = await context.ask_journal(lambda j: JournalState(j.active(), j.released()), JournalState())
         view = await reconcile(context, replace(memory, active=[*memory.active, halt]), halting.folders)
-        return await _conclude(context, _halt_result(halt, planned, table, view.level), self._announce)
+        witnesses = [one.server.name for one in planned.servers if one.server.name in reached]
+        return await _conclude(
+            context, _halt_result(halt, planned, table, view.level), self._announce, witnesses
+        )
 
     async def _run_resume(self, context: Context, resuming: "ResumeRun", table: StepTable) -> HaltResult:
         await resuming.run()
-        return await _conclude(context, _resume_result(self.inventory, resuming, table), self._announce)
+        witnesses = () if context.interrupted else list(resuming.planned.survey.folders)
+        return await _conclude(
+            context, _resume_result(self.inventory, resuming, table), self._announce, witnesses
+        )
 
 
 async def _unstarted(
@@ -320,6 +374,7 @@ def _resume_result(inventory: Inventory, resuming: "ResumeRun", table: StepTable
     """The result of a resume."""
     request = resuming.planned.request
     result = _signed(request.signed, inventory.name, resuming.planned.level, resuming.active_level, table)
+    result = replace(result, signers=resuming.tally.signers, signers_needed=resuming.tally.needed)
     return replace(result, action="resume", assets=request.assets, only=request.only, released=resuming.ids)
 
 
@@ -330,14 +385,17 @@ def _not_started(result: HaltResult, refusal: str | None) -> HaltResult:
     return replace(result, dry_run=True)
 
 
-async def _conclude(context: Context, result: HaltResult, announce: Announce | None = None) -> HaltResult:
-    """Log the result, then send the notices of a run that did something."""
+async def _conclude(
+    context: Context, result: HaltResult, announce: Announce | None = None, witnesses: Sequence[str] = ()
+) -> HaltResult:
+    """Log the result, leave the log's head with some of `witnesses`, and send the notices of a run."""
     event = "refused" if result.refused else "dry_run" if result.dry_run else result.action
     result = replace(result, warnings=(*result.warnings, *context.all_warnings()))
     fields = {key: value for key, value in result.to_dict().items() if key not in ("inventory", "log_path")}
     await _log(context, event, **fields)
+    await heads.leave(context, witnesses)
     result = replace(result, log_path=context.journal.log_path)
-    if event == result.action and (context.inventory.notify or announce):
+    if event in ("halt", "resume") and (context.inventory.notify or announce):
         for warning in await _tell(announce or _notify, context.inventory, result):
             context.warn(warning)
             await _log(context, "notice_failed", halt_id=result.halt_id, error=warning)

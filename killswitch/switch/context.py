@@ -32,6 +32,8 @@ class Context:
     fleet: Fleet
     interrupt: asyncio.Event = field(default_factory=asyncio.Event)
     warnings: list[str] = field(default_factory=list)
+    approvals: tuple[str, ...] = ()
+    """Those that a resume has checked, for installed helpers to check again."""
     _cancelled: asyncio.Event = field(default_factory=asyncio.Event, init=False)
 
     @functools.cached_property

@@ -309,6 +309,10 @@ class _HaltEvents:
             facts = self._unsaved[first] = (*self._unsaved.get(first, ()), event.fields[1:])
             saving = self._context.keeper.keep(self._plan.server.name, self._halt, target, facts)
             self.saving.append(asyncio.ensure_future(saving))
+        elif event.name == "outdated":
+            self._context.warn(
+                "some helpers are of another version of the inventory; run `killswitch install`"
+            )
         elif event.name == "lost":
             self._context.warn(f"protected {first} on {self._plan.server.name} went down during the halt")
         elif event.name == "refused":

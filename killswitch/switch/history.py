@@ -29,8 +29,10 @@ async def history(context: Context, halt_id: str | None) -> tuple[list[Entry], l
     asked = (context.fleet.run(s, jobs.history_job(context.site(s), halt_id or "")) for s in servers)
     entries, problems = [], []
     for server, outcome in zip(servers, await asyncio.gather(*asked), strict=True):
+        logins = _logins(outcome.events)
         for at, one, event, detail in _entries(outcome.events, context.inventory.name):
             texts = {"at": at, "server": server.name, "halt_id": one, "event": event, "detail": detail}
+            texts |= logins.get((one, event), {})
             entries.append({key: printable(text) for key, text in texts.items()})
         unreadable = any(event.name == "unreadable" for event in outcome.events)
         if trouble := outcome.error or (f"cannot read {server.dir}; set sudo: true" if unreadable else ""):
@@ -38,6 +40,16 @@ async def history(context: Context, halt_id: str | None) -> tuple[list[Entry], l
                 excuse(Step(Kind.RECORD, RECORD, server.name, Status.UNKNOWN, detail=trouble), server)
             )
     return sorted(entries, key=lambda entry: (entry["at"], _ORDER[entry["event"]])), problems
+
+
+def _logins(events: Sequence[Event]) -> dict[tuple[str, str], dict[str, str]]:
+    """For each halt and its resume, who really logged in first, and whose approvals a helper accepted."""
+    found: dict[tuple[str, str], dict[str, str]] = {}
+    for event in (event for event in events if event.name == "logins"):
+        for action, login, signers in (one for one in map(decode, event.fields[1:]) if len(one) == 3):
+            noted = {"login": login, "signers": signers} if signers else {"login": login}
+            found.setdefault((event.fields[0].rpartition(".")[0], action), noted)
+    return found
 
 
 def _entries(events: Sequence[Event], inventory_name: str) -> Iterator[tuple[str, str, str, str]]:

@@ -12,7 +12,7 @@ from killswitch.journal import Journal
 from killswitch.model import Halt, Kind, Level, Status, Step
 from killswitch.remote import Event, jobs
 from killswitch.remote.state import BUSY
-from killswitch.switch import completion, tokens
+from killswitch.switch import approvals, completion, tokens
 from killswitch.switch.active_halts import highest, survey_fleet, warn_of_others
 from killswitch.switch.context import Context, contained
 from killswitch.switch.halt import stop_server
@@ -39,6 +39,18 @@ class ResumeRun:
         self._newer: dict[str, Halt] = {}
         """Halts that were made after the fleet was read."""
         self._began = False
+        self.tally = approvals.Tally()
+
+    async def count_approvals(self) -> None:
+        """Find out who has approved what this resume would do."""
+        context, planned = self._context, self.planned
+        restoring = bool(context.inventory.approvals and planned.registries)
+        restoring = restoring and await approvals.has_tokens_to_restore(context, planned)
+        subjects = approvals.subjects_of(context.inventory, planned, restoring)
+        self.tally = await approvals.tally(context, planned.survey, subjects)
+        context.approvals = self.tally.valid
+        if context.inventory.approvals and not restoring:
+            self.planned = replace(planned, registries=())
 
     @property
     def ids(self) -> tuple[str, ...]:
@@ -147,7 +159,14 @@ class ResumeRun:
         if stays:
             self._table.put(replace(step, status=Status.FAILED, detail=f"not restored: {_STANDS}"))
             return
-        work = functools.partial(tokens.restore, self._context, name, servers, self._known)
+        work = functools.partial(
+            tokens.restore,
+            self._context,
+            name,
+            servers,
+            self._known,
+            approvals.latest_id(self.planned.survey),
+        )
         self._table.put(await contained(step, work))
 
     async def _release_server(self, release: ServerRelease, failures: Sequence[Step]) -> None:
@@ -260,7 +279,13 @@ async def release_server(
         "at": signed.started_at,
     }
     job = jobs.release_job(
-        context.site(server), context.inventory.name, release.ids, json.dumps(who), undos, release.skip_missed
+        context.site(server),
+        context.inventory.name,
+        release.ids,
+        json.dumps(who),
+        undos,
+        release.skip_missed,
+        context.approvals,
     )
     verdicts = Verdicts(server, steps, table)
     files = {str(number): undo.files for number, undo in enumerate(undos)}

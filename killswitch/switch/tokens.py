@@ -22,8 +22,13 @@ def revoked_by(context: Context, halts: Sequence[Halt]) -> set[str]:
     return {name for halt, name in covered if inventory.registries[name].level <= halt.level}
 
 
-async def restore(context: Context, name: str, servers: Sequence[str], known: Collection[str]) -> Step:
-    """Put back one registry's tokens, unless `servers` now hold a halt of it that is not among `known`."""
+async def restore(
+    context: Context, name: str, servers: Sequence[str], known: Collection[str], latest: str
+) -> Step:
+    """Put back one registry's tokens, unless `servers` now hold a halt of it that is not among `known`.
+
+    `latest` is the id that an approval of tokens names.
+    """
     from killswitch.actions import registries
 
     inventory, registry = context.inventory, context.inventory.registries[name]
@@ -31,7 +36,8 @@ async def restore(context: Context, name: str, servers: Sequence[str], known: Co
     if await _newer_halt(context, name, servers, known):
         detail = f"{OVERTAKEN}, and nothing was restored"
         return Step(Kind.REGISTRY, name, registry.server, Status.FAILED, detail=detail)
-    step = await registries.restore(registry, inventory, context.fleet)
+    consent = {"halt": latest, "approvals": " ".join(context.approvals)}
+    step = await registries.restore(registry, inventory, context.fleet, **consent)
     # A halt writes its records before it revokes, so it either shows here or has yet to revoke.
     if step.status is Status.ALREADY or not (halt := await _newer_halt(context, name, servers, known)):
         return step

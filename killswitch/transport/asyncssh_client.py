@@ -371,7 +371,7 @@ class AsyncSsh:
             except (asyncssh.Error, OSError) as error:
                 link.end(str(error))
             if not await link.greet():
-                raise errors.no_shell(target.place, target.user, link)
+                raise errors.NoShell(target.place, target.user, link)
             failure.pop_all()
         return link
 

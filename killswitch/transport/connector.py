@@ -9,6 +9,7 @@ import random
 import socket
 import warnings
 from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from killswitch import headstart
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
 
 HANDFUL = 16  # Up to here, a process per server costs less than importing asyncssh.
 REREAD_AFTER = 1.0  # Keys expire and known_hosts is corrected while `serve` or `--wait` runs.
-_SHELL = ("sh", "-s")  # No quoting, so it means the same to fish and tcsh.
-_SUDO = ("sudo", "-n")
 
 RETRY_PAUSES = (0.05, 0.15, 0.4, 0.8, 1.6)
 _NEXT_JUMP_AFTER = 0.25
@@ -89,6 +88,8 @@ class Connector:
     async def _open(self, server: "Server", timeout: float) -> Stream:
         try:
             return await (self._local if server.local else self._remote)(server, timeout)
+        except errors.NoShell as error:
+            raise (error.for_helper(self._inventory.helper) if server.installed else error) from None
         except Unreachable:
             raise
         except Exception as error:
@@ -98,23 +99,23 @@ class Connector:
 
     async def _local(self, server: "Server", timeout: float) -> Stream:
         account = LocalUser.current()
-        command = [*_SUDO, *_SHELL] if server.sudo and os.geteuid() else [*_SHELL]
+        command = self._inventory.login_command(replace(server, sudo=server.sudo and bool(os.geteuid())))
         folder = account.home if os.access(account.home, os.X_OK) else "/"
 
         async def start(turn: LoginTurn) -> Stream:
             turn.expect("no shell started on this machine")
             # Through `sh`, a missing sudo is reported as it is on a server.
-            wrapped = ["/bin/sh", "-c", f"exec {' '.join(command)}"]
+            wrapped = ["/bin/sh", "-c", f"exec {command}"]
             process = self._scope.hold(ChildProcess(wrapped, self._environment, folder))
             if await process.greet():
                 return process
-            raise errors.no_shell("this machine", account.name, process)
+            raise errors.NoShell("this machine", account.name, process)
 
         return await self._in_turn(server.name, DESCRIPTORS, timeout, None, start)
 
     async def _remote(self, server: "Server", timeout: float) -> Stream:
         routes = await self._current_routes().to(server, timeout)
-        command = " ".join([*_SUDO, *_SHELL] if server.sudo else _SHELL)
+        command = self._inventory.login_command(server)
         endpoint = routes[0].endpoint
         if not self._wants_ssh(server, routes):
             try:

@@ -11,12 +11,12 @@ from killswitch.transport.shell import Stream, Unreachable
 _SUDO = (
     (
         ("password is required", "interactive authentication is required"),
-        "sudo wants a password; give {user} NOPASSWD in sudoers",
+        "sudo wants a password; give {user} NOPASSWD for `sh -s`, or use `killswitch install`",
     ),
     (("must have a tty",), "sudo wants a terminal; add `Defaults:{user} !requiretty` to sudoers"),
     (
         ("not in the sudoers", "not allowed to", "may not run sudo"),
-        "sudo does not let {user} run sh; allow it in sudoers",
+        "sudo does not let {user} run sh; allow it in sudoers, or use `killswitch install`",
     ),
     (
         ("sudo: not found", "sudo: command not found", "unknown command: sudo"),
@@ -32,6 +32,27 @@ class Dropped(Unreachable):
         super().__init__(
             f"{target.place} closed the connection before the login; check sshd's MaxStartups and its log"
         )
+
+
+class NoShell(Unreachable):
+    """The login worked, and its command did not start."""
+
+    def __init__(self, place: str, user: str, stream: Stream) -> None:
+        self._place, self._user, self._said = place, user, stream.explain()
+        said = stream.complaints.lower()
+        causes = (cause for signs, cause in _SUDO if "sudo" in said and any(sign in said for sign in signs))
+        self._by_sudo = next(causes, "").format(user=user)
+        otherwise = f"no shell started on {place} ({self._said}); check that {user} can run `sh`"
+        super().__init__(f"on {place}, {self._by_sudo}" if self._by_sudo else otherwise)
+
+    def for_helper(self, path: str) -> Unreachable:
+        """The same, where the command was the helper."""
+        if "killswitch install" in self._by_sudo:
+            remedy = "add the sudoers line that `killswitch install` prints, or set halt_only to match it"
+            return Unreachable(f"on {self._place}, sudo does not let {self._user} run {path}; {remedy}")
+        if self._by_sudo:
+            return self
+        return Unreachable(f"no helper started on {self._place} ({self._said}); run `killswitch install`")
 
 
 class NeedsSsh(Exception):
@@ -92,15 +113,6 @@ def bad_config(ssh: Stream) -> Unreachable:
         f"ssh cannot use its configuration ({ssh.explain()}); "
         "correct it, or do without it by setting KILLSWITCH_SSH_CONFIG=/dev/null"
     )
-
-
-def no_shell(place: str, user: str, stream: Stream) -> Unreachable:
-    """The login worked, and `sh` did not start."""
-    said = stream.complaints.lower()
-    for signs, cause in _SUDO:
-        if "sudo" in said and any(sign in said for sign in signs):
-            return Unreachable(f"on {place}, {cause.format(user=user)}")
-    return Unreachable(f"no shell started on {place} ({stream.explain()}); check that {user} can run `sh`")
 
 
 def _key_remedy(target: SshTarget) -> str:

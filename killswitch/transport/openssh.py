@@ -130,7 +130,12 @@ class OpenSsh:
         self, target: SshTarget, via: ControlMaster | None, turn: LoginTurn, command: str
     ) -> Stream:
         def start(options: Sequence[str]) -> SshProcess:
-            own = ["ControlMaster=no", "ControlPath=none", *(KEEPALIVE if self._lasting else ())]
+            # TCP starts slowly, so the shell files would take four round trips if they were not compressed.
+            own = [
+                "ControlMaster=no",
+                "ControlPath=none",
+                *(KEEPALIVE if self._lasting else ["Compression=yes"]),
+            ]
             return self._start([*self._command(target.request, [*options, *own]), command])
 
         try:
@@ -140,7 +145,7 @@ class OpenSsh:
         process = start([f"ControlPath={socket}", "ProxyCommand=false", *overrides(target)])
         if await process.greet():
             return process
-        raise errors.no_shell(target.place, target.user, process)
+        raise errors.NoShell(target.place, target.user, process)
 
     async def bastion(self, target: SshTarget, via: ControlMaster | None, turn: LoginTurn) -> ControlMaster:
         def start(options: Sequence[str]) -> OwnMaster:
@@ -251,7 +256,7 @@ def _quoted(path: str) -> str:
 def _failure(target: SshTarget, process: ChildProcess) -> Unreachable:
     said = process.complaints
     if process.status != 255:
-        return errors.no_shell(target.place, target.user, process)
+        return errors.NoShell(target.place, target.user, process)
     if "bad configuration options" in said:
         return errors.bad_config(process)
     if found := _CONNECT.search(said):

@@ -53,6 +53,7 @@ def enter_sandbox():
         return
     name = f"killswitch-fleet-{secrets.token_hex(4)}"
     Path("~root/.ssh").expanduser().mkdir(0o700, exist_ok=True)  # Tests put keys on the mount that covers it.
+    Path("/usr/local/libexec").mkdir(exist_ok=True)  # And servers their helpers.
     masked = [
         path for path in map(os.path.expanduser, _MASKED) if os.path.isdir(path) and not _holds_us(path)
     ]

@@ -22,7 +22,15 @@ _JOIN = ("dash", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"')
 class Server(Breakable):
     """Made by `Fleet.server`. Pids are the test's own view of them, not the server's."""
 
-    on_disk = ("/srv", "/tmp", "/var/lib", "/var/log", "/usr/local/sbin", "/etc/systemd")
+    on_disk = (
+        "/srv",
+        "/tmp",
+        "/var/lib",
+        "/var/log",
+        "/usr/local/sbin",
+        "/usr/local/libexec",
+        "/etc/systemd",
+    )
     """These start empty and survive a reboot. /run is new at each boot; changes to /etc stay private."""
     namespaces = ("--pid", "--mount", "--uts", "--ipc")
 

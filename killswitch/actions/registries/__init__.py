@@ -30,10 +30,10 @@ async def revoke(
         return await _step(registry, _store(registry, inventory, fleet).revoke(halt), holds=True)
 
 
-async def restore(registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> Step:
-    """Put back each original whose row still holds its replacement."""
+async def restore(registry: "Registry", inventory: "Inventory", fleet: "Fleet", **consent: str) -> Step:
+    """Put back each original whose row still holds its replacement. `consent` is for an installed helper."""
     async with _connection(registry, inventory, fleet):
-        return await _step(registry, _store(registry, inventory, fleet).restore())
+        return await _step(registry, _store(registry, inventory, fleet, **consent).restore())
 
 
 async def rehearse(registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> Step:
@@ -49,10 +49,12 @@ async def census(registry: "Registry", inventory: "Inventory", fleet: "Fleet") -
     return None
 
 
-def _store(registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> CommandStore | TableStore:
+def _store(
+    registry: "Registry", inventory: "Inventory", fleet: "Fleet", **consent: str
+) -> CommandStore | TableStore:
     if registry.command:
-        return CommandStore(registry.command, registry, inventory, fleet)
-    return TableStore(registry, inventory, fleet)
+        return CommandStore(registry.command, registry, inventory, fleet, consent)
+    return TableStore(registry, inventory, fleet, consent)
 
 
 def _connection(

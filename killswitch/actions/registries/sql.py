@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 if TYPE_CHECKING:
     from killswitch.inventory import Inventory, Registry
@@ -57,6 +57,27 @@ class RevokeOptions:
     save: bool = True
     hex_only: bool = False
     skip_locked: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """One script of any database. An installed helper has each of SQLite's, under its name."""
+
+    act: Literal["census", "restore", "revoke"]
+    way: RevokeOptions = RevokeOptions("")
+    skip_taken: bool = False
+
+    @property
+    def name(self) -> str:
+        """The act, and the choices that change SQLite's text."""
+        choices = (self.way.commit, self.way.save, self.way.hex_only, self.skip_taken)
+        return self.act + "".join(str(int(choice)) for choice in choices)
+
+    def __call__(self, sql: "Sql") -> list[str]:
+        """Its statements."""
+        if self.act == "census":
+            return sql.census()
+        return sql.revoke(self.way) if self.act == "revoke" else sql.restore(skip_taken=self.skip_taken)
 
 
 class Sql(ABC):

@@ -5,12 +5,14 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 from urllib.parse import quote as quote_path
 
-from killswitch.actions.registries.sql import SIDE, RevokeOptions, ScriptFault, ScriptResult, Sql
+from killswitch.actions.registries.sql import SIDE, RevokeOptions, Script, ScriptFault, ScriptResult, Sql
 from killswitch.remote import Job, quote
+from killswitch.remote.request import Request, digest
 from killswitch.threads import in_thread
 
 if TYPE_CHECKING:
@@ -96,23 +98,31 @@ class SqliteSql(Sql):
         return []
 
 
+Consent = Mapping[str, str]
+"""The fields of a request with which an installed helper checks that a restore is approved."""
+
+
 class Sqlite:
     """Runs scripts against the file, wherever it is."""
 
-    def __init__(self, registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> None:
-        self._sql, self._fleet = SqliteSql(registry, inventory), fleet
+    def __init__(
+        self, registry: "Registry", inventory: "Inventory", fleet: "Fleet", consent: Consent
+    ) -> None:
+        self._sql, self._fleet, self._consent = SqliteSql(registry, inventory), fleet, consent
         self._server = inventory.servers[registry.server] if registry.server else None
         self._deadline = inventory.timing.deadline
         self.label = location(registry, inventory)
 
-    async def run(self, build: Callable[[Sql], list[str]], timeout: float, lock_wait: float) -> ScriptResult:
+    async def run(self, build: Script, timeout: float, lock_wait: float) -> ScriptResult:
         """Run a script up to its first error, which rolls back an open transaction."""
         script = [*self._sql.prelude(lock_wait), *build(self._sql)]
         if self._server is None:
             until = time.monotonic() + timeout
             return await in_thread(lambda: self._run_here(script, until))
         job = script_job(self.label, script, timeout).answering_within(self._deadline)
-        outcome = await self._fleet.run(self._server, job)
+        fields = {"registry": digest(self._sql.registry), "act": build.name, "halt": build.way.halt_id}
+        request = Request.of("registry", **{**fields, **self._consent})
+        outcome = await self._fleet.run(self._server, replace(job, request=request))
         answers = [event.fields for event in outcome.events if event.name == "sqlite"]
         if outcome.error or not answers:
             return ScriptResult({}, ScriptFault.SILENT, outcome.error or "the server gave no answer")

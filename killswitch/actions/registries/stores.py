@@ -3,17 +3,18 @@
 import asyncio
 import importlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from killswitch.actions.command import Ran, halt_variables, last_words, run_command, variable
-from killswitch.actions.registries.sql import RevokeOptions, ScriptFault, ScriptResult, Sql, kept_values
-from killswitch.actions.registries.sqlite import Sqlite
+from killswitch.actions.registries.sql import RevokeOptions, Script, ScriptFault, ScriptResult, kept_values
+from killswitch.actions.registries.sqlite import Consent, Sqlite
 from killswitch.inventory import MissingSecret
 from killswitch.model import Halt, Status
 from killswitch.remote import Job, quote
+from killswitch.remote.request import Request, digest, escaped
 from killswitch.text import count, seconds
 from killswitch.threads import in_thread
 
@@ -135,15 +136,21 @@ class CommandStore:
     """Only `verify` is believed: 0 means revoked, and 1 to 125 that tokens are live."""
 
     def __init__(
-        self, commands: "RegistryCommands", registry: "Registry", inventory: "Inventory", fleet: "Fleet"
+        self,
+        commands: "RegistryCommands",
+        registry: "Registry",
+        inventory: "Inventory",
+        fleet: "Fleet",
+        consent: Consent,
     ) -> None:
         self._commands, self._inventory, self._fleet = commands, inventory, fleet
+        self._registry, self._consent = registry, consent
         self._server, self._timeout = registry.server, registry.timeout or inventory.timing.deadline
         self._variables = {"KILLSWITCH_REGISTRY": registry.name}
 
     async def revoke(self, halt: Halt) -> TokenVerdict:
         self._variables |= halt_variables(halt)
-        ran = await self._run(self._commands.revoke)
+        ran = await self._run("revoke")
         if ran.code is None and not ran.timed_out:
             return TokenVerdict(Status.UNKNOWN, f"revoke {ran.explain()}")
         revoked, said = await self._verify()
@@ -159,7 +166,7 @@ class CommandStore:
     async def restore(self) -> TokenVerdict:
         if self._commands.restore is None:
             return await self._restore_by_hand()
-        ran = await self._run(self._commands.restore)
+        ran = await self._run("restore")
         if not ran.ok:
             return TokenVerdict(
                 Status.UNKNOWN if ran.code is None else Status.FAILED, f"restore {ran.explain()}"
@@ -196,23 +203,27 @@ class CommandStore:
 
     async def _verify(self) -> tuple[bool | None, str]:
         """Whether the tokens are revoked. From 126 up, the status is the shell's and not an answer."""
-        ran = await self._run(self._commands.verify)
+        ran = await self._run("verify")
         answered = ran.code is not None and 0 <= ran.code < 126
         return ran.ok if answered else None, f"verify {ran.explain()}"
 
-    async def _run(self, command: str) -> Ran:
+    async def _run(self, act: str) -> Ran:
         if self._server:
-            return await self._run_on(self._inventory.servers[self._server], command)
-        return await run_command(command, self._inventory, self._timeout, self._variables)
-
-    async def _run_on(self, server: "Server", command: str) -> Ran:
-        timeout = self._timeout
-        exports = "".join(
-            f"export {name}={quote(variable(text))}\n" for name, text in self._variables.items()
+            return await self._run_on(self._inventory.servers[self._server], act)
+        return await run_command(
+            getattr(self._commands, act), self._inventory, self._timeout, self._variables
         )
-        body = f"{exports}ks_user_command {timeout:.3f} {quote(command)}"
-        job = Job(body, needs=("lib/user_command.sh",), timeout=timeout + _SLACK)
-        outcome = await self._fleet.run(server, job.answering_within(self._inventory.timing.deadline))
+
+    async def _run_on(self, server: "Server", act: str) -> Ran:
+        timeout = self._timeout
+        told = {
+            name.removeprefix("KILLSWITCH_").lower(): variable(text) for name, text in self._variables.items()
+        }
+        texts = {name: escaped(told.get(name, "")) for name in ("assets", "reason", "actor")}
+        fields = {"halt": told.get("halt_id", ""), "level": told.get("level", ""), **texts, **self._consent}
+        job = command_job(self._registry, self._inventory, act, self._variables)
+        request = Request.of("registry", registry=digest(self._registry), act=act, **fields)
+        outcome = await self._fleet.run(server, replace(job, request=request))
         answers = [event.fields for event in outcome.events if event.name == "ran"]
         if outcome.error or not answers:
             return Ran(None, trouble=f"gave no result ({outcome.error or 'the script ended early'})")
@@ -224,13 +235,28 @@ class CommandStore:
         return Ran(code, output)
 
 
+def command_job(registry: "Registry", inventory: "Inventory", act: str, variables: Mapping[str, str]) -> Job:
+    """The job that runs one of a registry's own commands on its server."""
+    timeout = registry.timeout or inventory.timing.deadline
+    exports = "".join(f"export {name}={quote(variable(text))}\n" for name, text in variables.items())
+    body = f"{exports}ks_user_command {timeout:.3f} {quote(getattr(registry.command, act))}"
+    return Job(body, ("lib/user_command.sh",), timeout + _SLACK).answering_within(inventory.timing.deadline)
+
+
+def table_times(registry: "Registry", inventory: "Inventory") -> tuple[float, float]:
+    """How long a table's script may take, and each wait for a lock within it."""
+    timeout = registry.timeout or _TABLE_DEADLINES * inventory.timing.deadline
+    return timeout, min(timeout, inventory.timing.deadline * LOCK_SHARE)
+
+
 class TableStore:
     """One act on one registry."""
 
-    def __init__(self, registry: "Registry", inventory: "Inventory", fleet: "Fleet") -> None:
-        self._registry, self._inventory, self._fleet = registry, inventory, fleet
-        self._deadline = inventory.timing.deadline
-        self._timeout = registry.timeout or _TABLE_DEADLINES * self._deadline
+    def __init__(
+        self, registry: "Registry", inventory: "Inventory", fleet: "Fleet", consent: Consent
+    ) -> None:
+        self._registry, self._inventory, self._fleet, self._consent = registry, inventory, fleet, consent
+        self._timeout, self._lock_wait = table_times(registry, inventory)
         self._until: float | None = None
 
     async def revoke(self, halt: Halt) -> TokenVerdict:
@@ -240,14 +266,14 @@ class TableStore:
         return _rehearsal_verdict(self._registry, *await self._insist(RevokeOptions("", commit=False)))
 
     async def restore(self) -> TokenVerdict:
-        first = await self._run(lambda sql: sql.restore(skip_taken=False))
+        first = await self._run(Script("restore"))
         if first.trouble not in (ScriptFault.REFUSED, ScriptFault.CHECK) or not _may_repeat(first):
             return _restore_verdict(first, "")
         # One original that a newer row holds by now must not keep all the others revoked.
-        return _restore_verdict(await self._run(lambda sql: sql.restore(skip_taken=True)), first.error)
+        return _restore_verdict(await self._run(Script("restore", skip_taken=True)), first.error)
 
     async def census(self) -> Census | None:
-        reading = await self._run(lambda sql: sql.census())
+        reading = await self._run(Script("census"))
         if reading.trouble or reading.counts.get("hidden"):
             return None
         return Census(reading.counts["live"], reading.counts["revoked"])
@@ -256,7 +282,7 @@ class TableStore:
         """Revoke, giving up only what stands in the way. Also gives why saving and waiting were given up."""
         unsaved = obstacle = ""
         while True:
-            reading = await self._run(partial(Sql.revoke, way=way))
+            reading = await self._run(Script("revoke", way))
             if (
                 reading.trouble is ScriptFault.LOCKED
                 and "committed" not in reading.counts
@@ -273,7 +299,7 @@ class TableStore:
                 break
         return reading, unsaved, obstacle
 
-    async def _run(self, build: Callable[[Sql], list[str]]) -> ScriptResult:
+    async def _run(self, build: Script) -> ScriptResult:
         try:
             database = await self._database()
         except MissingSecret as error:
@@ -285,7 +311,7 @@ class TableStore:
         left, limit = self._time_left()
         try:
             async with asyncio.timeout(limit):
-                reading = await database.run(build, left, min(left, self._deadline * LOCK_SHARE))
+                reading = await database.run(build, left, min(left, self._lock_wait))
         except TimeoutError:
             reading = ScriptResult({}, ScriptFault.SILENT, f"no answer in {seconds(self._timeout)}")
         except ValueError as error:
@@ -302,7 +328,7 @@ class TableStore:
 
     async def _database(self) -> "Sqlite | Postgres":
         if not self._registry.postgres:
-            return Sqlite(self._registry, self._inventory, self._fleet)
+            return Sqlite(self._registry, self._inventory, self._fleet, self._consent)
         dsn = self._registry.postgres.reveal()
         module = await in_thread(partial(importlib.import_module, f"{__package__}.postgres"))
         database: Postgres = module.Postgres(self._registry, self._inventory, dsn)

@@ -96,6 +96,10 @@ class SshSettings(Section):
     """A bastion as [user@]host[:port], or a list of alternatives. Commas chain hops."""
     sudo: bool = False
     """Run under `sudo -n`."""
+    installed: bool = False
+    """Use the helper that `killswitch install` has put there, instead of a shell."""
+    halt_only: bool = False
+    """With `installed`: sudo lets this login run the helper only with --halt-only."""
     transport: Literal["auto", "asyncssh", "ssh"] = "auto"
     """Which SSH client connects."""
     dir: ServerPath = "/var/lib/killswitch"

@@ -180,6 +180,7 @@ ks_first_pass() {
     for ks_word in $ks_ahead; do
         ks_key=${ks_word#*:} && ks_key=${ks_key%%:*}
         ks_in "${ks_word%%:*}" "$1" || continue
+        ! ks_is_left_out "${ks_word%%:*}" || continue
         "ks_check_$ks_key" || continue
         ks_signalled="$ks_signalled $ks_key"
         case $ks_word in *:) ;; *) ks_signalled_members="$ks_signalled_members $ks_word" ;; esac

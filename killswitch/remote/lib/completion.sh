@@ -1,5 +1,6 @@
 # shellcheck shell=sh disable=SC2030,SC2031,SC2034,SC2154
-# The end of a halt: the results of the controller's own steps, and the retiring of earlier tries.
+# What a controller leaves on a server for others: the results of its own steps with the retiring of earlier
+# tries, approvals, and the heads of its audit log.
 #
 # Reads: ks_dir, ks_halt, ks_level and ks_owner. Sets nothing that another file reads.
 
@@ -78,4 +79,28 @@ ks_put_before() {
     ks_draft=$ks_dir/history/.$ks_nonce
     rm -f -- "$ks_draft"
     ks_replace "$ks_draft" "$ks_text" && mv -f -- "$ks_draft" "$ks_note" && ks_taken=$ks_taken$ks_news
+}
+
+# ks_keep_approval APPROVAL. Its file is named after when it expires, and the expired ones go.
+ks_keep_approval() {
+    umask 022
+    mkdir -p -- "$ks_dir/approvals" 2>/dev/null
+    ks_wall=$(date +%s)
+    for ks_file in "$ks_dir/approvals"/*.*; do
+        ks_name=${ks_file##*/}
+        ! [ "${ks_name%.*}" -lt "$ks_wall" ] || rm -f -- "$ks_file"
+    done 2>/dev/null
+    ! ks_create "$ks_dir/approvals/${1%%:*}.$ks_nonce" "$1$ks_nl" || ks_emit kept
+}
+
+# ks_heads HEAD adds one, or with none lists them. None replaces another: a rewritten log gets new heads too.
+ks_heads() {
+    umask 022
+    if [ -n "$1" ]; then
+        mkdir -p -- "$ks_dir/audit" 2>/dev/null && ks_create "$ks_dir/audit/$ks_owner.$1" ''
+        return
+    fi
+    for ks_file in "$ks_dir/audit/$ks_owner".*; do
+        [ ! -e "$ks_file" ] || ks_emit head "${ks_file##*/"$ks_owner".}"
+    done
 }

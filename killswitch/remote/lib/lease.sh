@@ -34,7 +34,9 @@ ks_dismiss_watchers() {
     for ks_rival in $ks_posts; do rm -f -- "$ks_leases.watcher.$ks_rival" 2>/dev/null; done
 }
 
+# A server that arms itself at its boot has no controller.
 ks_hold_lease() {
+    [ -n "$ks_controller" ] || return 0
     set -- "$ks_leases.holder.$ks_controller".*
     [ -e "$ks_leases.holder.$ks_controller.$((ks_clock + ks_lease))" ] && return
     ks_create "$ks_leases.holder.$ks_controller.$((ks_clock + ks_lease))" '' && rm -f -- "$@" 2>/dev/null

@@ -26,7 +26,9 @@ ks_begin_release() {
     ks_make_folders
     ks_await_resumes
     for ks_id in $ks_releasing; do
-        ks_is_released "$ks_id" || ks_create "$ks_dir/released/$ks_id.json" "$ks_release$ks_nl"
+        ! ks_is_released "$ks_id" || continue
+        ks_create "$ks_dir/released/$ks_id.json" "$ks_release$ks_nl"
+        ks_note_login "$ks_id" resume "${ks_approvers-}"
     done
     ks_await_halts "$ks_start_limit" && return
     ks_emit busy

@@ -25,7 +25,7 @@ BEGIN {
     if (PROC == "") read_ps()
     else read_table()
     # Without these checks, a table that cannot be seen would read as "already stopped".
-    if (!(SELF in parent) || command[SELF] !~ ("(^|/|[a-z])sh" " -s")) { printf "mangled"; exit }
+    if (!(SELF in parent) || command[SELF] !~ ("(^|/|[a-z])sh" " -[sc]")) { printf "mangled"; exit }
     if (!(1 in parent)) { printf "hidden"; exit }
     for (up = parent[SELF]; (up in parent) && !(up in above); up = parent[up]) above[up] = 1
     above[1] = 1
@@ -349,7 +349,7 @@ function owns(id, pid) {
 # Above the script stand its own login and sudo, and perhaps the command that asked for the
 # halt, which may quote a daemon's name in its reason.
 function is_our_caller(pid) {
-    return command[pid] ~ /sh -s$/ || command[pid] ~ /killswitch( .*)? (halt|status|resume|drill|serve)/
+    return command[pid] ~ /(sh -s|killswitch-helper( --[a-z-]+)?)$/ || command[pid] ~ /killswitch( .*)? (halt|status|resume|drill|serve)/
 }
 
 # The topmost matching processes, each with its uid. When su or sudo matches too, the daemon is

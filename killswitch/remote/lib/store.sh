@@ -13,7 +13,8 @@
 #   watch/                     who watches what (lib/watcher.sh)
 #   undo/halting-*, resuming-* who is at work (lib/turns.sh)
 #   released/ID.json           this id is never applied again
-#   history/                   released records, ID.log with what happened, and KEY.seen (lib/signs.sh)
+#   history/                   released records, ID.log with what happened, ID.logins, and KEY.seen (lib/signs.sh)
+#   approvals/, audit/         what controllers leave for each other (lib/completion.sh)
 #
 # Reads: ks_dir, ks_halt and ks_owner, and the current target's key and spec.
 # Sets: ks_unsaved, and the target's unsaved, was and known.
@@ -256,6 +257,14 @@ ks_log() {
         # Of the halts that one resume releases, only some held this target.
         case ${ks_releasing:+$notes} in '' | *".$ks_id."*) ks_append "$ks_dir/history/$ks_id.log" "$1" ;; esac
     done
+}
+
+# ks_note_login ID ACTION [SIGNERS] notes who has really logged in. Only root's SUDO_USER comes from sudo.
+ks_note_login() {
+    [ -n "${ks_real_login-}" ] || ks_real_login=$(id -un 2>/dev/null || id -u)
+    [ "$ks_real_login" != root ] || ks_real_login=${SUDO_USER:-root}
+    ks_encode "$2" "$ks_real_login" "${3-}"
+    ks_add_line "$ks_dir/history/$1.logins" "$ks_line."
 }
 
 # A daemon that keeps coming back adds a line each time. The first and the latest tell the story.

@@ -67,6 +67,12 @@ ks_survey_notes() {
     done
 }
 
+ks_survey_approvals() {
+    for ks_file in "$ks_dir/approvals"/*; do
+        [ ! -e "$ks_file" ] || ks_send_file approval "$ks_file"
+    done
+}
+
 ks_survey_lane() {
     ks_open_members
     ks_each ks_recall_earlier
@@ -150,5 +156,8 @@ ks_survey_history() {
     done
     for ks_file in "$ks_dir/history"/*"$1".log; do
         [ ! -e "$ks_file" ] || ks_send_file log "$ks_file"
+    done
+    for ks_file in "$ks_dir/history"/*"$1".logins; do
+        [ ! -e "$ks_file" ] || ks_send_file logins "$ks_file"
     done
 }

@@ -11,6 +11,24 @@
 ks_watching=
 ks_looking=
 ks_signalled=
+# The job of an exported script or of a helper has every target that a request could name. These are the numbers
+# and keys of those that this one does not, and the members that it adds, each also in its set's ks_joined_ID.
+ks_left_out=
+ks_joined=
+
+ks_is_left_out() { ks_in "$1" "$ks_left_out"; }
+
+# ks_select IDS sets ks_value to those that were asked for.
+ks_select() {
+    ks_value=$1
+    [ -n "$ks_left_out" ] || return 0
+    ks_value=
+    for ks_word in $1; do
+        eval "ks_value=\$ks_value\${ks_joined_$ks_word-}"
+        ks_is_left_out "$ks_word" || ks_value="$ks_value $ks_word"
+    done
+    ks_value=${ks_value# }
+}
 
 ks_load() {
     ks_me=$1 id=$1 m_match='' m_user='' m_pidfile='' m_leftovers='' m_no_process='' m_set='' m_parent=''
@@ -28,6 +46,13 @@ ks_declare() {
             refused=\$refused_$id remark=\$remark_$id was=\$was_$id phase=\$phase_$id due=\${due_$id-0} \
             hurried=\$hurried_$id; }"
     done
+}
+
+ks_declare_all() {
+    # shellcheck disable=SC2086
+    ks_declare "$@" $ks_joined
+    ks_select "$ks_covered"
+    ks_covered=$ks_value ks_daemons=$ks_daemons$ks_joined
 }
 
 # ks_put FIELD VALUE stores it for the daemon that was last loaded, whatever has become of `id`.
@@ -164,13 +189,16 @@ ks_explain_unknown() {
 # ks_lanes FUNCTION LANE... runs FUNCTION on each lane (a list of ids) side by side, so that a
 # manager that hangs delays only its own daemons. The first lane is spared the fork.
 ks_lanes() {
-    ks_lane_function=$1 ks_first_lane=$2 ks_lane_pids=''
+    ks_select "$2"
+    ks_lane_function=$1 ks_first_lane=$ks_value ks_lane_pids=''
     shift 2
     for ks_lane; do
+        ks_select "$ks_lane"
+        [ -n "$ks_value" ] || continue
         (
             trap : HUP PIPE
             ks_dismiss
-            ks_owes_record='' ks_open=$ks_lane
+            ks_owes_record='' ks_open=$ks_value
             "$ks_lane_function"
         ) &
         ks_lane_pids="$ks_lane_pids $!"

@@ -65,16 +65,27 @@ account_note() {
 account_is_shared() { [ -n "$m_user" ] && ks_account "$m_user" && [ "$ks_login_uid" = "$account_uid" ]; }
 
 # A plain drop would only queue the orders, and deliver them later.
+account_cut() {
+    account_root nft "add table inet $account_table
+        add chain inet $account_table output { type filter hook output priority -150; }
+        flush chain inet $account_table output
+        add rule inet $account_table output meta skuid $account_uid meta l4proto tcp reject with tcp reset
+        add rule inet $account_table output meta skuid $account_uid reject"
+}
+
+# An installed helper calls this at each boot, and when the firewall has been loaded anew.
+account_boot() {
+    ks_was_noted cut && ks_account "$m_user" || return 0
+    account_uid=$ks_login_uid account_table=killswitch_$ks_login_uid
+    account_cut
+}
+
 account_isolate() {
     if [ "$m_network" = keep ]; then
         ks_remark_once 'its network is kept'
     elif ! ks_has nft; then
         ks_remark_once 'its network was not cut: no nftables on this server'
-    elif account_root nft "add table inet $account_table
-        add chain inet $account_table output { type filter hook output priority -150; }
-        flush chain inet $account_table output
-        add rule inet $account_table output meta skuid $account_uid meta l4proto tcp reject with tcp reset
-        add rule inet $account_table output meta skuid $account_uid reject"; then
+    elif account_cut; then
         ks_fact_once cut yes
         ks_remark_once 'its network is cut'
     else

@@ -24,6 +24,7 @@ def test_an_entry_is_one_versioned_line_whatever_its_fields_hold(root):
     assert journal.log_path == str(root / "prod/audit.jsonl")
     assert journal.read_log(5) == [entry]
     assert datetime.fromisoformat(entry.pop("at")).tzinfo == UTC
+    assert entry.pop("chain").startswith("0-0-")
     assert entry == {
         "version": 1,
         "event": "halt",

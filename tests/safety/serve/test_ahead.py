@@ -154,8 +154,8 @@ async def test_a_process_that_has_changed_since_the_look_is_left_to_the_scan(fle
 
     async with between(server, switch.halt_async(2)):
         await until(lambda: bots["nothing"].terms)
-        notes_there = [name for name in notes(server) if name.endswith(".up")]
-        assert ([change for change, bot in bots.items() if bot.terms], len(notes_there)) == (["nothing"], 1)
+        assert [change for change, bot in bots.items() if bot.terms] == ["nothing"]
+        assert list(server.path(f"{STATE}/halts").iterdir())
 
     assert server.pids("^(/usr/bin/perl|/bin/sleep 12345|/srv/guard)") == [bots["another title"].pid]
     assert bots["another title"].terms == 0

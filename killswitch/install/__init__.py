@@ -1,0 +1,1 @@
+"""Installed mode: the helper that stands in for a root shell, and putting it on servers."""

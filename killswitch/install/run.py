@@ -1,0 +1,114 @@
+"""Installs, checks or removes the helper on each server, and says what sudo and sshd must allow."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from killswitch.install.helper import Helper
+from killswitch.inventory import Inventory, Server, patterns
+from killswitch.journal import Journal
+from killswitch.model import Kind, Status, Step, UsageError
+from killswitch.remote import Fleet, Job, Outcome, jobs
+from killswitch.remote.state import read_folder
+from killswitch.remote.targets import Target, owner
+from killswitch.switch.context import Context
+from killswitch.switch.steps import StepTable, Verdicts, excuse
+
+_STALE = (
+    "its helper is of another version of the inventory, the signers or killswitch; run killswitch install"
+)
+
+
+@contextlib.contextmanager
+def opened(inventory: Inventory, servers: int) -> Iterator[Context]:
+    """A context with connections of its own."""
+    with contextlib.closing(Fleet(inventory, servers)) as fleet:
+        yield Context(inventory, Journal(inventory.name), fleet)
+
+
+async def apply(inventory: Inventory, action: str, names: Sequence[str], login: str | None) -> list[Step]:
+    """`install`, `check` or `remove` on these servers, with a step for each."""
+    with opened(inventory, len(names)) as context:
+        helpers = [Helper(context, inventory.servers[name]) for name in names]
+        work = {"install": _install, "check": _check, "remove": _remove}[action]
+        if action == "install":
+            for helper in helpers:
+                vet(helper)
+        return await asyncio.gather(
+            *(work(helper, _way_in(helper.server, action, login)) for helper in helpers)
+        )
+
+
+def vet(helper: Helper) -> None:
+    """Raise UsageError before anything is changed, if this helper could not be made or would stop itself."""
+    path = helper.context.inventory.helper
+    lines = (f"sudo -n {path}", f"/bin/sh -c . {path} killswitch-helper")
+    for daemon in helper.context.site(helper.server).daemons:
+        if (pattern := daemon.fields.get("match")) and any(patterns.finds(pattern, line) for line in lines):
+            raise UsageError(f"the pattern of {daemon.name} also matches the helper, {path}; narrow it")
+    try:
+        helper.stamp()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _way_in(server: Server, action: str, login: str | None) -> Server:
+    """Only a check can go through the helper itself."""
+    if action == "check" and server.installed and not login:
+        return server
+    user = login or server.user
+    return replace(server, installed=False, user=user, sudo=user != "root" if user else server.sudo)
+
+
+async def _install(helper: Helper, way: Server) -> Step:
+    async with helper.context.fleet.keep(way):
+        outcome = await helper.context.fleet.run(way, jobs.survey_job(helper.context.site(way), (), (), ()))
+        if outcome.error:
+            return _step(way, outcome)
+        return await _run(helper, way, helper.job(helper.install_call(_held(helper, outcome))))
+
+
+def _held(helper: Helper, survey: Outcome) -> list[Target]:
+    """A halt that is active must stay undoable, though the inventory has dropped its daemons since."""
+    name = helper.context.inventory.name
+    notes = read_folder(survey.events, name).notes.values()
+    ours = (note.target for note in notes if note.target and note.trusted and note.owner == owner(name))
+    return list({target.key: target for target in ours}.values())
+
+
+async def _check(helper: Helper, way: Server) -> Step:
+    outcome = await helper.context.fleet.run(way, helper.inspection())
+    step, stamps = _step(way, outcome), [event.fields for event in outcome.events if event.name == "stamp"]
+    if step.status is Status.ALREADY and stamps != [(helper.stamp(),)]:
+        return excuse(replace(step, status=Status.FAILED, detail=_STALE), way)
+    return step
+
+
+async def _remove(helper: Helper, way: Server) -> Step:
+    return await _run(helper, way, helper.job("ks_remove"))
+
+
+async def _run(helper: Helper, way: Server, job: Job) -> Step:
+    return _step(way, await helper.context.fleet.run(way, job))
+
+
+def _step(server: Server, outcome: Outcome) -> Step:
+    table = StepTable()
+    verdicts = Verdicts(server, [Step(Kind.DAEMON, "helper", server.name, Status.PLANNED)], table)
+    for event in (event for event in outcome.events if event.name == "step"):
+        verdicts.take(event)
+    verdicts.close(Status.UNKNOWN, outcome.error)
+    return table.steps[0]
+
+
+def rules(inventory: Inventory) -> dict[str, str]:
+    """The lines that allow a login the helper and nothing else. To sudo, "" means no argument at all."""
+    path, users = inventory.helper, {server.user for server in inventory.servers.values()}
+    user = next(iter(users)) if len(users) == 1 and users.isdisjoint((None, "root")) else "USER"
+    return {
+        "sudoers": f'{user} ALL=(root) NOPASSWD: {path} "", {path} --halt-only',
+        "sudoers_halt_only": f"MONITOR ALL=(root) NOPASSWD: {path} --halt-only",
+        "authorized_keys": f'restrict,command="{path}" KEY',
+        "authorized_keys_halt_only": f'restrict,command="{path} --halt-only" KEY',
+    }

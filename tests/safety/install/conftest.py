@@ -1,0 +1,71 @@
+"""Servers whose users may run the helper and nothing else."""
+
+import subprocess
+
+import pytest
+
+from tests.fleet import Controller
+
+HELPER = "/usr/local/libexec/killswitch-test"
+SUDOERS = f"""\
+Defaults !fqdn, !syslog, !pam_session, env_reset
+root ALL=(ALL:ALL) ALL
+ops ALL=(ALL:ALL) NOPASSWD: ALL
+guest ALL=(root) NOPASSWD: {HELPER} "", {HELPER} --halt-only
+solo ALL=(root) NOPASSWD: {HELPER} "", {HELPER} --halt-only
+nobody ALL=(root) NOPASSWD: {HELPER} --halt-only
+"""
+TIMING = {"grace": "600ms", "settle": "150ms", "deadline": "30s"}
+
+
+class Firm:
+    """Two engineers with a laptop each: alice logs in as guest, and bob as solo."""
+
+    def __init__(self, fleet, folder):
+        self.fleet, self.folder = fleet, folder
+        self.alice, self.bob = (
+            Controller(folder / name, folder / f"{name}.yaml") for name in ("alice", "bob")
+        )
+
+    def write(self, **sections):
+        for server in self.fleet.servers.values():
+            server.write("/etc/sudoers", SUDOERS, mode=0o440)
+        for laptop, user in ((self.alice, "guest"), (self.bob, "solo")):
+            self.write_for(laptop, user, **sections)
+
+    def write_for(self, laptop, user, login=(), **sections):
+        servers = {name: {"user": user, "installed": True, **dict(login)} for name in self.fleet.servers}
+        self.fleet.inventory(laptop.inventory, servers=servers, **{"timing": TIMING, **sections})
+
+    def install(self, **sections):
+        self.write(**sections)
+        return self.alice.run("install", "--login", "ops").expect(0)
+
+    def key(self, name):
+        path = self.folder / f"{name}.key"
+        if not path.exists():
+            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
+        return path
+
+    def signers(self, *people, **rule):
+        """The inventory's `approvals`. A person is a name, or a name and the name of a key."""
+        pairs = [(one, one) if isinstance(one, str) else one for one in people]
+        lines = (f"{name} {self.key(key).with_suffix('.key.pub').read_text()}" for name, key in pairs)
+        (path := self.folder / "signers").write_text("".join(lines))
+        return {"count": 2, "signers": str(path), **rule}
+
+
+def ask(server, *lines, user="guest", arguments=(), env=None):
+    """What the helper says to these lines: the fields of each event."""
+    text = "".join(f"{line}\n" for line in lines)
+    said = server.run([HELPER, *arguments], user=user, input=text, check=False, env=env).stdout
+    return [line.split("\t")[1:-1] for line in said.splitlines()]
+
+
+def request(verb, **fields):
+    return "\t".join(["0123456789ab", verb, *(f"{name}={value}" for name, value in fields.items())])
+
+
+@pytest.fixture
+def firm(fleet, tmp_path):
+    return Firm(fleet, tmp_path)
