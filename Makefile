@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 BENCH_VENV ?= .venv-bench
+FRAMEWORKS_VENV ?= .venv-frameworks
 # The tests mostly wait for servers, so more workers than cores pay.
 WORKERS ?= 4
 SEED ?= 1
@@ -11,7 +12,7 @@ BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check
 SHELL_FILES = .ci/run $(shell find killswitch scripts tests $(wildcard benchmarks playbooks) -name '*.sh')
 
-.PHONY: demo quick test test-kubernetes tools lint faults mutants bench constraints system-packages
+.PHONY: demo quick test test-kubernetes test-frameworks tools lint faults mutants bench constraints system-packages
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.installed
@@ -26,6 +27,10 @@ test: system-packages tools lint
 test-kubernetes: system-packages $(VENV)/.installed
 	scripts/tools.sh kubernetes
 	$(BIN)/pytest -q tests/managers/kubernetes
+
+test-frameworks: system-packages $(FRAMEWORKS_VENV)/.installed
+	scripts/tools.sh claude
+	$(FRAMEWORKS_VENV)/bin/pytest -q tests/frameworks
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -64,12 +69,18 @@ $(DEMO_VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev,postgres,venues]'
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev,nats,postgres,venues]'
 	touch $@
 
 $(BENCH_VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(BENCH_VENV)
 	@# The launcher that an older pip writes imports `re`, which is a fifth of an armed halt on 3 servers.
 	$(BENCH_VENV)/bin/python $(INSTALL) 'pip==25.3'
-	$(BENCH_VENV)/bin/python $(INSTALL) --constraint constraints.txt --editable '.[bench,venues]'
+	$(BENCH_VENV)/bin/python $(INSTALL) --constraint constraints.txt --editable '.[bench,nats,venues]'
+	touch $@
+
+# These frameworks need other versions of libraries than constraints.txt has.
+$(FRAMEWORKS_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(FRAMEWORKS_VENV)
+	$(FRAMEWORKS_VENV)/bin/python $(INSTALL) --editable '.[frameworks]'
 	touch $@

@@ -34,7 +34,7 @@ def use_tool(session, folder, history, tool, argument):
 def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     layers = {"company": [deny("write", "*/.env")], "task": [allow("write", str(folder))]}
-    session = Session("scribe", Policy(layers, default="deny"))
+    session = Session("scribe", Policy(layers, default="deny", bounds_children=True))
     while session.wait():  # Returns at once unless a question is open.
         with session.turn(state=[]) as turn:
             for step in turn:

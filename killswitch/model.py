@@ -237,6 +237,8 @@ class FleetStatus:
     unfinished: tuple[Step, ...] = ()
     """What an earlier resume has yet to undo."""
     warnings: tuple[str, ...] = ()
+    agents_stopped: tuple[Step, ...] = ()
+    """A step for each server on which `agent stop --all` is in force, with who made it and why."""
 
     @property
     def success(self) -> bool:

@@ -6,7 +6,7 @@ trap 'rm -rf "$venv"' EXIT
 trap 'exit 1' HUP INT TERM
 
 "$1" -m venv "$venv"
-"$venv/bin/pip" install --quiet --no-compile --constraint constraints.txt --editable '.[dev,postgres,venues]'
+"$venv/bin/pip" install --quiet --no-compile --constraint constraints.txt --editable '.[dev,nats,postgres,venues]'
 {
     echo "# The versions that the tests run against. Written by: make constraints"
     "$venv/bin/pip" list --format freeze --exclude-editable --exclude pip --exclude setuptools

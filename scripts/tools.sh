@@ -1,5 +1,5 @@
 #!/bin/sh
-# Install into .tools/ the programs that the tests need and Debian lacks. Usage: tools.sh pm2|kubernetes
+# Install into .tools/ the programs that the tests need and Debian lacks. Usage: tools.sh pm2|kubernetes|claude
 set -eu
 cd "$(dirname "$0")/.."
 mkdir -p .tools
@@ -30,7 +30,13 @@ install_kubernetes() {
     echo "$*" >.tools/kubernetes/installed
 }
 
+install_claude() {
+    command -v npm >/dev/null || scripts/system-packages.sh npm
+    mkdir -p .tools/claude-code
+    npm install --prefix .tools/claude-code --no-audit --no-fund @anthropic-ai/claude-code@2.1.358
+}
+
 case ${1-} in
-    pm2 | kubernetes) "install_$1" ;;
-    *) echo "Usage: $0 pm2|kubernetes" >&2 && exit 2 ;;
+    pm2 | kubernetes | claude) "install_$1" ;;
+    *) echo "Usage: $0 pm2|kubernetes|claude" >&2 && exit 2 ;;
 esac

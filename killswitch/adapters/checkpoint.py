@@ -2,11 +2,14 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast, overload
+from weakref import WeakKeyDictionary
 
-from killswitch.gate import HandsOffError, StopProtocol
+from killswitch.gate import HandsOffError, StopInterrupt, StopProtocol
 from killswitch.session import PolicyError, Session, current
+from killswitch.session.turn import current_step
 
 UNNAMED = "default"
 """The session id of calls that have no other, so that they too can be listed and stopped."""
@@ -20,11 +23,27 @@ Entity = str | Callable[[str, Mapping[str, Any]], object]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class StopError(StopInterrupt, Exception):
+    """A stop for AutoGen, which waits for ever after anything that is no `Exception`."""
+
+    @classmethod
+    def of(cls, stop: StopInterrupt) -> StopInterrupt:
+        """The same stop."""
+        return cls(stop.reason, stop.source, stop.timestamp, stop.level).about(stop.what)
+
+
+def _is_autogens_call() -> bool:
+    """It awaits a tool itself, or hands the bare function to a thread pool."""
+    caller = str(sys._getframe(3).f_globals.get("__name__"))
+    return "autogen_core" in sys.modules and caller.startswith(("autogen_core.", "concurrent.futures."))
+
+
 class Checkpoint:
     """Checks fleet halts, the session given, and the calling session, which may be its child."""
 
     def __init__(self, session: Session | str | None = None, entity: Entity | None = None) -> None:
         self._session, self._entity = session, entity
+        self._said: WeakKeyDictionary[object, list[str]] = WeakKeyDictionary()
 
     def check(self, tool: str, arguments: Mapping[str, Any]) -> None:
         """Raise unless the call may go ahead."""
@@ -39,8 +58,30 @@ class Checkpoint:
 
     def check_stop(self) -> None:
         """Raise `StopInterrupt` if the fleet's agents or one of the sessions are stopped."""
-        for protocol, session_id in map(_protocol, self._sessions()):
-            protocol.pre_tool_check(session_id)
+        self.pinned()()
+
+    def pinned(self) -> Callable[[], None]:
+        """`check_stop` for the sessions of this moment, which any thread may call."""
+        sessions = list(map(_protocol, self._sessions()))
+
+        def check() -> None:
+            for protocol, session_id in sessions:
+                protocol.pre_tool_check(session_id)
+
+        return check
+
+    def before_model(self) -> list[str]:
+        """Raise for a stop or an interrupt. Returns what an operator has said since the last call."""
+        self.check_stop()
+        return [text for one in self._sessions()[-1:] if isinstance(one, Session) for text in one.take_messages()]
+
+    def said_in_step(self) -> list[str]:
+        """`before_model`, but with all that was said in this step, for a history that cannot be added to."""
+        news = self.before_model()
+        if not (step := current_step()):
+            return news
+        said = self._said[step] = [*self._said.get(step, ()), *news]
+        return said
 
     def _sessions(self) -> list[Session | str]:
         caller = current()
@@ -80,7 +121,10 @@ def _wrap(function: F, checkpoint: Checkpoint, entity: Entity | None) -> F:
     def check(*args: Any, **kwargs: Any) -> None:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        checkpoint.check(name, {**kwargs, **bound.arguments})
+        try:
+            checkpoint.check(name, {**kwargs, **bound.arguments})
+        except StopInterrupt as stop:
+            raise (StopError.of(stop) if _is_autogens_call() else stop) from None
 
     # A coroutine is checked when it runs, which may be long after it was made.
     async def call_async(*args: Any, **kwargs: Any) -> Any:

@@ -31,7 +31,7 @@ def hook_command() -> str:
         name: os.path.abspath(os.path.expanduser(v)) for name in _PASSED_ON if (v := os.environ.get(name))
     }
     settings = "".join(f"{name}={shlex.quote(folder)} " for name, folder in folders.items())
-    return f"{settings}{shlex.quote(os.path.abspath(program))} hook || exit 2"
+    return f"{settings}{shlex.quote(os.path.abspath(program))} hook --json || exit 2"
 
 
 def install(path: str, command: str) -> tuple[bool, list[str]]:
@@ -40,13 +40,14 @@ def install(path: str, command: str) -> tuple[bool, list[str]]:
     settings = _read(path)
     before = json.dumps(settings)
     hooks = _part(path, settings, "hooks", dict)
-    groups = _part(path, hooks, "PreToolUse", list)
-    wanted = {"type": "command", "command": command, "timeout": TIMEOUT}
-    if earlier := _ours(groups):
-        earlier.pop("async", None)  # A hook in the background cannot block.
-        earlier.update(wanted)
-    else:
-        groups.append({"matcher": "*", "hooks": [wanted]})
+    for event in ("PreToolUse", "PostToolUse"):
+        groups = _part(path, hooks, event, list)
+        wanted = {"type": "command", "command": command, "timeout": TIMEOUT}
+        if earlier := _ours(groups):
+            earlier.pop("async", None)  # A hook in the background cannot block.
+            earlier.update(wanted)
+        else:
+            groups.append({"matcher": "*", "hooks": [wanted]})
     changed = json.dumps(settings) != before
     if changed:
         _write(path, settings)
@@ -104,7 +105,7 @@ def _is_gate(command: str) -> bool:
     except ValueError:
         return False
     rest = [word for word in words if word.partition("=")[0] not in _PASSED_ON]
-    return len(rest) == 2 and os.path.basename(rest[0]) == "killswitch-gate" and rest[1] == "hook"
+    return rest[1:] in (["hook"], ["hook", "--json"]) and os.path.basename(rest[0]) == "killswitch-gate"
 
 
 def _write(path: str, settings: dict[str, Any]) -> None:

@@ -1,175 +1,31 @@
-"""One operator's request, from choosing the gate folder to the audit log."""
+"""One operator's request, from choosing the gate folders to the audit log."""
 
 import asyncio
 import contextlib
 import difflib
 import json
 import os
-import pwd
-from collections.abc import AsyncIterator
-from importlib import resources
-from itertools import takewhile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
 
-from killswitch.gate import files
+from killswitch.agents.places import Found, GateFolder, GateUnreachable, LocalGates, ServerGates
+from killswitch.agents.replies import LISTS, Reply
+from killswitch.gate.errors import now
 from killswitch.model import UsageError
-from killswitch.text import printable
-from killswitch.threads import in_thread
+from killswitch.report.lines import names
+from killswitch.text import count
 
 if TYPE_CHECKING:
-    from killswitch.inventory import Inventory, Server
+    from killswitch.inventory import Inventory
     from killswitch.journal import Journal
-    from killswitch.remote import Fleet, Outcome
+    from killswitch.remote import Fleet
 
-Reply = dict[str, Any]
+Place = LocalGates | ServerGates
+Result = dict[str, Any]
 
-_ROWS: dict[str, dict[str, Any]] = {
-    "sessions": {
-        "session_id": str,
-        "parent": str | None,
-        "status": str | None,
-        "run": int | None,
-        "queued": int | None,
-        "last_seen": str | None,
-        "stopped": bool,
-        "stop": str | None,
-    },
-    "questions": {
-        "id": str,
-        "session_id": str,
-        "run": int,
-        "question": str,
-        "context": str,
-        "choices": list,
-        "asked_at": str,
-    },
-    "locks": {"entity": str, "reason": str, "locked_at": int | float, "locked_until": int | float},
-    "refusals": {"act": str, "target": str, "rule": str, "layer": str | None, "refused_at": str},
-}
-_LISTS = tuple(_ROWS)
-_TOP = {"error": str | None, "message": str | None, "changed": bool | None, "known": bool | None}
-
-PATIENCE = 45
-
-_READS = {"list": "sessions", "questions": "questions", "locks": "locks", "refusals": "refusals"}
-_TO_ALL = ("list", "questions", "locks", "lock", "unlock")
-
-
-def parse_reply(text: str) -> Reply:
-    """The reply in a server's last line of output, or an error that says what came instead."""
-    try:
-        return _checked(json.loads(text))
-    except (ValueError, RecursionError):
-        pass
-    if "No module named" in text or "not found" in text:
-        remedy = "let the agent make one check, or install killswitch-orchestrator for that user's python3"
-        return _checked(
-            {"version": 1, "error": f"killswitch is not installed ({printable(text, 200)}); {remedy}"}
-        )
-    return _checked({"version": 1, "error": f"no usable reply: {printable(text, 300) or 'none in time'}"})
-
-
-def _checked(reply: Any) -> Reply:
-    """Only the known fields, each of its type. Raises ValueError otherwise."""
-    fields = _fields(reply, _TOP)
-    if reply.get("version") != 1 or not any(reply.get(name) is not None for name in (*_TOP, *_LISTS)):
-        raise ValueError("not a reply")
-    fields["warnings"] = [str(warning) for warning in _list(reply.get("warnings", []))]
-    for name, shape in _ROWS.items():
-        if name in reply:
-            fields[name] = [_fields(row, shape) for row in _list(reply[name])]
-    return fields
-
-
-def _fields(row: Any, shape: dict[str, Any]) -> Reply:
-    if not isinstance(row, dict) or not all(isinstance(row.get(name), kind) for name, kind in shape.items()):
-        raise ValueError("not a reply")
-    if not all(abs(row[name]) < 1e11 for name in shape if name.startswith("locked_")):
-        raise ValueError("not a time")
-    return {
-        name: list(map(str, row[name])) if kind is list else row.get(name) for name, kind in shape.items()
-    }
-
-
-def _list(value: Any) -> list[Any]:
-    if not isinstance(value, list):
-        raise ValueError("not a list")
-    return value
-
-
-class _GateUnreachable(Exception):
-    """No gate folder could be asked. The text gives the cause and the remedy."""
-
-
-class _GateFolder(NamedTuple):
-    """One user's gate folder."""
-
-    user: str
-    gate_dir: str
-
-
-class _LocalGates:
-    """This user's gate folder on this machine."""
-
-    async def find(self, user: str | None, gate_dir: str | None) -> list[_GateFolder]:
-        """The one folder. Files written into another user's would lock its agents out."""
-        folder = os.path.abspath(os.path.expanduser(gate_dir or files.gate_dir()))
-        if os.path.exists(folder) and (owner := os.stat(folder).st_uid) != os.geteuid():
-            name = _user_name(owner)
-            raise _GateUnreachable(
-                f"{folder} belongs to {name}; run `sudo -H -u {name} killswitch agent ...`"
-            )
-        return [_GateFolder(_user_name(os.geteuid()), folder)]
-
-    async def ask(self, desk: _GateFolder, request: dict[str, Any]) -> Reply:
-        """The folder's reply."""
-        from killswitch.session.desk import handle
-
-        return _checked(await in_thread(lambda: handle(request, desk.gate_dir)))
-
-
-class _ServerGates:
-    """Under root or sudo, every user's gate folder; otherwise the login user's."""
-
-    def __init__(self, fleet: "Fleet", server: "Server") -> None:
-        self._fleet, self._server = fleet, server
-
-    async def find(self, user: str | None, gate_dir: str | None) -> list[_GateFolder]:
-        """The folders that the two choices leave."""
-        outcome = await self._run("ks_find_desks", user or "", gate_dir or "")
-        for event in outcome.events:
-            if event.name == "trouble":
-                raise _GateUnreachable(" ".join(event.fields))
-        if outcome.error:
-            raise _GateUnreachable(outcome.error)
-        found = (_GateFolder(*event.fields) for event in outcome.events if event.name == "desk")
-        return list({desk.gate_dir: desk for desk in found}.values())
-
-    async def ask(self, desk: _GateFolder, request: dict[str, Any]) -> Reply:
-        """The folder's reply. The request travels on stdin, so its words are on no command line."""
-        outcome = await self._run("ks_ask_desk", *desk, self._server.dir, json.dumps(request))
-        if outcome.error:
-            return _checked({"version": 1, "error": f"unknown whether it was done: {outcome.error}"})
-        # After a cut connection the job ran again, and only its last run's pieces count.
-        pieces = takewhile(lambda event: event.name == "reply", reversed(outcome.events))
-        return parse_reply("".join("".join(event.fields) for event in reversed(list(pieces))))
-
-    async def _run(self, function: str, *arguments: str) -> "Outcome":
-        from killswitch.remote import Job, quote
-
-        library = resources.files(__package__).joinpath("desks.sh").read_text()
-        body = f"{library}\nks_limit={PATIENCE}\n{function} {' '.join(map(quote, arguments))}"
-        return await self._fleet.run(self._server, Job(body, needs=("lib/users.sh",), timeout=PATIENCE + 15))
-
-
-def _user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
-Place = _LocalGates | _ServerGates
+_READS = {"list": "sessions", **{name: name for name in ("questions", "locks", "refusals", "turns", "answers")}}
+_TO_ALL = ("list", "questions", "answers", "locks", "lock", "unlock")
+_FLEET_WIDE = (*_TO_ALL, "stop", "clear", "stop-all", "clear-all")
 
 
 async def operate(
@@ -183,8 +39,8 @@ async def operate(
     user: str | None = None,
     gate_dir: str | None = None,
     fleet: "Fleet | None" = None,
-) -> dict[str, Any]:
-    """Do it on this machine, or on `server`, and return what `--json` prints.
+) -> Result:
+    """Do it on this machine, or on `server`, which may be a group or `all`. Returns what `--json` prints.
 
     Only nonsense raises (`UsageError`). `journal` may be None for a read that is polled.
     """
@@ -192,15 +48,19 @@ async def operate(
     if operation not in _READS:
         request["id"] = os.urandom(12).hex()
     if user and server is None:
-        raise UsageError(
-            f"--user needs --server; on this machine, run `sudo -H -u {user} killswitch agent ...`"
-        )
-    try:
-        async with _reach(inventory, server, fleet) as place:
-            result = _merge(operation, *await _put(place, await place.find(user, gate_dir), request))
-    except _GateUnreachable as trouble:
-        result = {**_merge(operation, {}, []), "success": False, "error": str(trouble)}
+        raise UsageError(f"--user needs --server; on this machine, run `sudo -H -u {user} killswitch agent ...`")
+
+    async def do(place: Place) -> Result:
+        try:
+            if operation.endswith("-all") and isinstance(place, ServerGates):
+                return await _stop_all(place, request)
+            return await _put(place, await place.find(user, gate_dir), request)
+        except GateUnreachable as trouble:
+            return {**_merge(operation, {}, []), "success": False, "error": str(trouble)}
+
+    result = await (do(LocalGates()) if server is None else _on_servers(inventory, server, fleet, operation, do))
     result = {"operation": operation, "server": server, **result}
+    result.pop("unknown", None)
     if journal:
         outcome = {name: result[name] for name in ("server", "success", "error", "message", "folders")}
         journal.audit("agent", operation=operation, arguments=request["arguments"], actor=actor, **outcome)
@@ -209,71 +69,138 @@ async def operate(
     return result
 
 
-@contextlib.asynccontextmanager
-async def _reach(
-    inventory: "Inventory | None", name: str | None, fleet: "Fleet | None"
-) -> AsyncIterator[Place]:
-    if name is None:
-        yield _LocalGates()
-        return
-    servers = inventory.servers if inventory else {}
-    if inventory is None or name not in servers:
-        near = difflib.get_close_matches(name, servers, 1)
-        raise UsageError(
-            f"the inventory has no server {name!r}" + (f"; did you mean {near[0]}?" if near else "")
-        )
+async def _on_servers(
+    inventory: "Inventory | None",
+    name: str,
+    fleet: "Fleet | None",
+    operation: str,
+    do: Callable[[Place], Awaitable[Result]],
+) -> Result:
     from killswitch.remote import Fleet
 
-    reach = fleet or Fleet(inventory, 1)
-    try:
-        async with reach.keep(servers[name]):
-            yield _ServerGates(reach, servers[name])
-    finally:
-        if fleet is None:
-            reach.close()
+    groups = {**inventory.groups, "all": tuple(inventory.servers)} if inventory else {}
+    servers = inventory.servers if inventory else {}
+    if inventory is None or not (name in servers or groups.get(name)):
+        near = difflib.get_close_matches(name, [*servers, *groups], 1)
+        raise UsageError(f"the inventory has no server {name!r}" + (f"; did you mean {near[0]}?" if near else ""))
+    if name not in servers and operation not in _FLEET_WIDE:
+        raise UsageError(f"this goes to one session, so name its server, not the group {name!r}")
+    chosen = groups.get(name, (name,))
+    with contextlib.nullcontext(fleet) if fleet else contextlib.closing(Fleet(inventory, len(chosen))) as reach:
+
+        async def on(one: str) -> Result:
+            async with reach.keep(servers[one]):
+                return await do(ServerGates(reach, servers[one], inventory.name))
+
+        results = dict(zip(chosen, await asyncio.gather(*map(on, chosen)), strict=True))
+    retired = {one for one in chosen if servers[one].retired}
+    return results[name] if name in servers else _of_group(results, retired)
 
 
-async def _put(
-    place: Place, desks: list[_GateFolder], request: dict[str, Any]
-) -> tuple[dict[_GateFolder, Reply], list[str]]:
-    """The replies of the folders that the request is meant for, and warnings."""
-    warnings = []
+def _of_group(results: dict[str, Result], retired: set[str]) -> Result:
+    """A session need not be on every server, but it must be on one."""
+    somewhere = any(result["success"] for result in results.values())
+    excused = {one for one, result in results.items() if one in retired or (somewhere and result.get("unknown"))}
+
+    def folded(texts: Callable[[Result], list[str | None]], leave_out: set[str]) -> list[str]:
+        servers: dict[str | None, list[str]] = {}
+        for one in sorted(results.keys() - leave_out):
+            for text in texts(results[one]):
+                servers.setdefault(text, []).append(one)
+        return [f"{names(where, limit=8)}: {text}" for text, where in servers.items() if text]
+
+    errors = "; ".join(folded(lambda result: [result["error"]], excused))
+    merged = {
+        "success": not errors,
+        "error": errors or None,
+        "message": "; ".join(folded(lambda result: [result["message"]], set())) or None,
+        "warnings": folded(lambda result: result["warnings"], set()),
+        "changed": any(result.get("changed") for result in results.values()),
+    }
+    for key in {key for result in results.values() for key in result} & {*LISTS, "folders"}:
+        merged[key] = [{**row, "server": one} for one, result in results.items() for row in result.get(key, ())]
+    return merged
+
+
+async def _stop_all(place: ServerGates, request: dict[str, Any]) -> Result:
+    """It holds only if it is read back, and if no agent there is known to be blind to it."""
+    stopping, why = request["operation"] == "stop-all", request["arguments"].get("reason", "")
+    text = json.dumps({"version": 1, "actor": request["actor"], "reason": why[:2000], "started_at": now()})
+    outcome = await place.stop_all(text if stopping else "")
+    said = {event.name for event in outcome.events}
+    if ("stopped" if stopping else "clear") not in said:
+        raise GateUnreachable(outcome.error or "cannot write its `dir`; set sudo: true")
+    if not stopping:
+        return {**_merge("", {}, []), "message": "The stop of all sessions is lifted", "changed": "changed" in said}
+    found = await place.find(None, None)
+    # Only a release that reads such a stop knows this request.
+    probe = {**request, "operation": "answers", "arguments": {}}
+    replies = await _ask_each(place, [desk for desk in found.folders if not desk.way], probe)
+    blind = [
+        *(f"pid {pid} reads halts from {folder}, so it goes on; mount or name this server's `dir`" for pid, folder in found.elsewhere.items()),
+        *(f"the agents of {desk.user} may not see it: {reply['error']}" for desk, reply in replies.items() if reply["error"]),
+    ]
+    result = {**_merge("", {}, _unseen(found)), "folders": [desk.to_dict() for desk in found.folders]}
+    if blind:
+        return {**result, "success": False, "error": "; ".join(blind)}
+    return {**result, "message": "Stopped all sessions: each next check is refused"}
+
+
+async def _put(place: Place, found: Found, request: dict[str, Any]) -> Result:
+    """Ask the folders that the request is meant for."""
+    operation, desks, warnings = request["operation"], found.folders, []
+    if operation in ("list", "stop"):
+        warnings += _unseen(found)
     if not desks:
-        remedy = "give --user or --gate-dir; without sudo only the login user's is seen"
-        if request["operation"] not in ("list", "questions", "locks"):
-            raise _GateUnreachable(f"found no gate folder; {remedy}")
-        warnings.append(f"found no gate folder; {remedy}")
-    if len(desks) > 1 and request["operation"] not in _TO_ALL:
-        desks, warnings = await _narrow(place, desks, request)
-    return await _ask_each(place, desks, request), warnings
+        lack = "found no gate folder; give --user or --gate-dir; without sudo only the login user's is seen"
+        if operation not in ("list", "questions", "answers", "locks"):
+            return {**_merge(operation, {}, warnings), "success": False, "error": lack, "unknown": not found.bare}
+        warnings.insert(0, lack)
+    if operation in _TO_ALL[1:]:
+        inside = sum(bool(desk.way) for desk in desks)
+        warnings += [f"this does not reach {count(inside, 'gate folder')} in containers"] * bool(inside)
+        desks = [desk for desk in desks if not desk.way]
+    elif len(desks) > 1 and operation != "list":
+        desks = await _narrow(place, desks, request, warnings)
+    replies = await _ask_each(place, desks, request)
+    result = _merge(operation, replies, warnings)
+    if operation == "stop" and found.bare:
+        lack = f"the agent with pid {names(found.bare)} has no gate folder that it can write, so it may go on"
+        error = "; ".join(filter(None, (result["error"], f"{lack}; use `agent stop --all`")))
+        return {**result, "success": False, "error": error}
+    return {**result, "unknown": all(reply["known"] is False for reply in replies.values())}
 
 
-async def _narrow(
-    place: Place, desks: list[_GateFolder], request: dict[str, Any]
-) -> tuple[list[_GateFolder], list[str]]:
+def _unseen(found: Found) -> list[str]:
+    bare = [f"the sessions of pid {names(found.bare)}, which can write no gate folder"] * bool(found.bare)
+    return [f"not seen: {what}" for what in (*found.unseen, *bare)]
+
+
+async def _narrow(place: Place, desks: list[GateFolder], request: dict[str, Any], warnings: list[str]) -> list[GateFolder]:
     """Several users run agents here, so find whose session or question this is."""
     key = "question_id" if request["operation"] == "answer" else "session_id"
     name = request["arguments"].get(key)
     probe = {"version": 1, "operation": "knows", "arguments": {key: name}, "actor": request["actor"]}
     replies = await _ask_each(place, desks, probe)
     knowing = [desk for desk, reply in replies.items() if reply["known"]]
-    if len(knowing) > 1:
-        raise _GateUnreachable(
-            f"{name!r} is known to {', '.join(desk.user for desk in knowing)}; choose with --user"
-        )
+    if len(users := dict.fromkeys(desk.user for desk in knowing if not desk.way)) > 1:
+        raise GateUnreachable(f"{name!r} is known to {', '.join(users)}; choose with --user")
     if not knowing:
-        return desks, []  # Each then gives its own reason, and an unknown session's stop is still recorded.
-    return knowing, [f"{desk.user} was not asked: {r['error']}" for desk, r in replies.items() if r["error"]]
+        # Each then gives its own reason, and an unknown session's stop is still recorded.
+        return [desk for desk in desks if not desk.way] or desks
+    silent = [desk for desk, reply in replies.items() if reply["error"]]
+    if request["operation"] == "stop":  # It may be there too, and that must not pass for stopped.
+        return [*knowing, *silent]
+    warnings += [f"{desk.user} was not asked: {replies[desk]['error']}" for desk in silent]
+    return knowing
 
 
-async def _ask_each(
-    place: Place, desks: list[_GateFolder], request: dict[str, Any]
-) -> dict[_GateFolder, Reply]:
+async def _ask_each(place: Place, desks: list[GateFolder], request: dict[str, Any]) -> dict[GateFolder, Reply]:
     replies = await asyncio.gather(*(place.ask(desk, request) for desk in desks))
     return dict(zip(desks, replies, strict=True))
 
 
-def _merge(operation: str, replies: dict[_GateFolder, Reply], warnings: list[str]) -> dict[str, Any]:
+def _merge(operation: str, replies: dict[GateFolder, Reply], warnings: list[str]) -> dict[str, Any]:
     def said(field: str) -> str | None:
         texts = {desk: reply[field] for desk, reply in replies.items() if reply[field]}
         named = (f"{desk.user}: {text}" if len(replies) > 1 else text for desk, text in texts.items())
@@ -286,11 +213,11 @@ def _merge(operation: str, replies: dict[_GateFolder, Reply], warnings: list[str
     }
     if operation in ("clear", "unlock"):
         result["changed"] = any(reply["changed"] for reply in replies.values())
-    for name in _LISTS:
+    for name in LISTS:
         if _READS.get(operation) == name or any(name in reply for reply in replies.values()):
             result[name] = [
-                {**row, **desk._asdict()} for desk, r in replies.items() for row in r.get(name, ())
+                {**row, **desk.to_dict()} for desk, r in replies.items() for row in r.get(name, ())
             ]
-    result["folders"] = [desk._asdict() for desk in replies]
+    result["folders"] = [desk.to_dict() for desk in replies]
     result["warnings"] = list(dict.fromkeys(warnings + [w for r in replies.values() for w in r["warnings"]]))
     return result

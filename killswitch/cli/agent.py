@@ -15,6 +15,7 @@ from killswitch.inventory.fields import duration
 from killswitch.journal import Journal
 from killswitch.model import UsageError
 from killswitch.report.lines import Line, Tone
+from killswitch.text import count
 
 Row = dict[str, Any]
 _PLACE = ("server", "user", "gate_dir")
@@ -67,7 +68,9 @@ def _lines(run: Invocation, result: Row, place: Row) -> Iterator[Line]:
         name, show = _LISTS[result["operation"]]
         for row in result[name]:
             first, *rest = show(row)
-            whose = f"  ({row['user']})" if len(result["folders"]) > 1 else ""
+            inside = "container" in row and f"in the container {row['container']}"
+            where = " ".join(filter(None, (row["user"], inside, "server" in row and f"on {row['server']}")))
+            whose = f"  ({where})" if len(result["folders"]) > 1 or where != row["user"] else ""
             yield from (first._replace(text=first.text + whose), *rest)
         if result["success"] and not result[name]:
             folders = ", ".join(folder["gate_dir"] for folder in result["folders"])
@@ -78,6 +81,7 @@ def _lines(run: Invocation, result: Row, place: Row) -> Iterator[Line]:
     if result["error"]:
         yield Line(f"FAILED: {result['error']}", Tone.BAD)
     if result.get("questions"):
+        place = {**place, "server": result["questions"][0].get("server", place["server"])}
         flags = [
             word for name in _PLACE if place[name] for word in ("--" + name.replace("_", "-"), place[name])
         ]
@@ -109,8 +113,19 @@ def _lock(row: Row) -> Iterator[Line]:
 
 
 def _refusal(row: Row) -> Iterator[Line]:
-    yield Line(f"{row['act']} {row['target']}", Tone.STRONG)
+    yield Line(f"{row['act']} {row['target']}" + (f"  run {row['run']}" if row["run"] else ""), Tone.STRONG)
     yield Line(f"  {row['refused_at']} by {row['rule']}" + (f" in {row['layer']}" if row["layer"] else ""))
+
+
+def _turn(row: Row) -> Iterator[Line]:
+    yield Line(f"run {row['run']}  {row['status'].replace('_', ' ')}", Tone.STRONG)
+    yield Line(f"  {count(row['steps'], 'step')} committed, from {row['started_at']} to {row['ended_at'] or 'now'}")
+
+
+def _answered(row: Row) -> Iterator[Line]:
+    yield Line(f"{row['id']}  {row['session_id']}, run {row['run']}", Tone.STRONG)
+    yield from (Line(f"  {line}") for line in row["question"].splitlines())
+    yield Line(f"  {row['actor'] or row['answered_by']} at {row['answered_at']}: {row['answer']}")
 
 
 _LISTS: dict[str, tuple[str, Callable[[Row], Iterator[Line]]]] = {
@@ -118,6 +133,8 @@ _LISTS: dict[str, tuple[str, Callable[[Row], Iterator[Line]]]] = {
     "questions": ("questions", _question),
     "locks": ("locks", _lock),
     "refusals": ("refusals", _refusal),
+    "turns": ("turns", _turn),
+    "answers": ("answers", _answered),
 }
 
 
@@ -128,6 +145,7 @@ agent = click.Group(
     epilog=epilog("""
         killswitch agent list --server broker
         killswitch agent stop scribe --reason "looping"
+        killswitch agent stop --all --reason "prompt injection"
         killswitch agent questions
         killswitch agent hands-off add acme --for 2h
     """),
@@ -147,7 +165,7 @@ def _request(name: str, parent: click.Group = agent) -> Callable[[Handler], clic
     def decorate(handler: Handler) -> click.Command:
         command = subcommand(name, parent=parent)(handler)
         command.params += [
-            click.Option(["--server"], metavar="NAME", help="On this server of the inventory."),
+            click.Option(["--server"], metavar="NAME", help="On this server or group of the inventory, or all."),
             click.Option(["--user"], metavar="NAME", help="With --server: only this user's agents."),
             click.Option(["--gate-dir"], metavar="PATH", help="The agents' KILLSWITCH_GATE_DIR."),
         ]
@@ -162,21 +180,37 @@ def list_sessions(run: Invocation, **options: Any) -> int:
     return _put(run, "list", options)
 
 
+def _one_or_all(run: Invocation, operation: str, everyone: bool, options: dict[str, Any]) -> int:
+    if everyone == (options["session_id"] is not None):
+        raise UsageError("name one session, or give --all for every session of the fleet")
+    if not everyone:
+        return _put(run, operation, options)
+    if any(options.get(name) is not None for name in ("user", "gate_dir", "entity")):
+        raise UsageError("--all covers whole servers; leave out --user, --gate-dir and --hands-off")
+    whole = {"server": options["server"] or "all", "user": None, "gate_dir": None}
+    return _put(run, f"{operation}-all", {**whole, "reason": options.get("reason", "")})
+
+
+_some_session = click.argument("session_id", metavar="[SESSION]", required=False)
+
+
 @_request("stop")
-@_session
+@_some_session
+@click.option("--all", "everyone", is_flag=True, help="Every session on every server. Trading goes on.")
 @reason_option
 @click.option("--hands-off", "entity", metavar="ENTITY", help="Also lock this; both or neither.")
 @_for
-def stop(run: Invocation, **options: Any) -> int:
+def stop(run: Invocation, everyone: bool, **options: Any) -> int:
     """Stop a session and its descendants."""
-    return _put(run, "stop", options)
+    return _one_or_all(run, "stop", everyone, options)
 
 
 @_request("clear")
-@_session
-def clear(run: Invocation, **options: Any) -> int:
+@_some_session
+@click.option("--all", "everyone", is_flag=True, help="Lift `stop --all`. Single sessions' stops stay.")
+def clear(run: Invocation, everyone: bool, **options: Any) -> int:
     """Lift a session's stop, never a halt."""
-    return _put(run, "clear", options)
+    return _one_or_all(run, "clear", everyone, options)
 
 
 @_request("steer")
@@ -190,12 +224,26 @@ def steer(run: Invocation, message: tuple[str, ...], **options: Any) -> int:
 @_request("interrupt")
 @_session
 def interrupt(run: Invocation, **options: Any) -> int:
-    """End a turn after the step under way."""
+    """End a turn, and its children's."""
     return _put(run, "interrupt", options)
 
 
+@_request("turns")
+@_session
+def turns(run: Invocation, **options: Any) -> int:
+    """Show a session's turns and how they ended."""
+    return _put(run, "turns", options)
+
+
+@_request("answers")
+@_some_session
+def answers(run: Invocation, **options: Any) -> int:
+    """Show the answered questions, and by whom."""
+    return _put(run, "answers", options)
+
+
 @_request("questions")
-@click.argument("session_id", metavar="[SESSION]", required=False)
+@_some_session
 def questions(run: Invocation, **options: Any) -> int:
     """Show the questions that await a person."""
     return _put(run, "questions", options)
@@ -254,7 +302,7 @@ def remove_lock(run: Invocation, **options: Any) -> int:
 def install_hook(run: Invocation, settings: str | None) -> None:
     """Put the gate before Claude Code's tools.
 
-    Adds a PreToolUse hook to SETTINGS (~/.claude/settings.json) and keeps what is there.
+    Adds the hook to SETTINGS (~/.claude/settings.json) and keeps what is there.
     """
 
     path = claude_settings.default_path() if settings is None else settings

@@ -14,10 +14,12 @@ DEADLINE = 5.0
 USAGE = """\
 usage: killswitch-gate trading [ASSET...]   may I trade (these assets)?
        killswitch-gate agents [SESSION]     may an agent (this session) use a tool?
-       killswitch-gate hook                 Claude Code's PreToolUse hook; JSON on stdin
+       killswitch-gate hook                 Claude Code's hook; JSON on stdin
+       killswitch-gate hook --json          the same, but a stop is JSON and exit 0, which ends its turn
+       killswitch-gate mcp [SESSION] -- COMMAND...   run a stdio MCP server behind the gate
 
 Exit 0 means go. Exit 2 means stop, or any error; the reason is on stderr.
-Halts are read from KILLSWITCH_DIR (default /var/lib/killswitch)."""
+Halts are read from KILLSWITCH_DIR, the folder that /etc/killswitch/dir names, or /var/lib/killswitch."""
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -27,6 +29,11 @@ def main(arguments: list[str] | None = None) -> int:
         print(USAGE)
         return GO
     try:
+        if words[:1] == ["mcp"] and "--" in words[1:3] and words[-1] != "--":
+            from killswitch.gate import mcp
+
+            split = words.index("--")
+            return mcp.run(words[split + 1 :], *words[1:split])
         refusal = _within_deadline(words)
     except BaseException as error:
         refusal = _explain(error)
@@ -55,6 +62,8 @@ def _within_deadline(words: list[str]) -> str:
 
 def _ask(words: list[str]) -> str:
     name, rest = (words[0] if words else ""), words[1:]
+    if words == ["hook", "--json"]:
+        return _hook_with_json()
     if any(word.startswith("-") for word in rest):
         return USAGE
     if name == "trading":
@@ -70,6 +79,19 @@ def _ask(words: list[str]) -> str:
         hook.check(hook.read_event())
     else:
         return USAGE
+    return ""
+
+
+def _hook_with_json() -> str:
+    """Exit 2 blocks one tool, and the model tries on. If the answer cannot be written, that is what is left."""
+    from killswitch.gate import hook
+
+    event = hook.read_event()
+    try:
+        _check_sessions([])
+        hook.check(event)
+    except StopInterrupt as stop:
+        hook.end_turn(event, f"killswitch: {_explain(stop)}")
     return ""
 
 

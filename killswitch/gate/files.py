@@ -9,13 +9,19 @@ from collections.abc import Iterator
 
 PATIENCE = 10.0
 """Seconds to wait for another process's write."""
+HOMELESS = "/var/tmp/killswitch-gate-"
 _SPELLED_OUT = 100
 
 
 def gate_dir() -> str:
     """The folder that holds this user's stops, locks and sessions."""
-    chosen = os.environ.get("KILLSWITCH_GATE_DIR") or "~/.local/state/killswitch/gate"
-    return os.path.abspath(os.path.expanduser(chosen))
+    chosen = os.environ.get("KILLSWITCH_GATE_DIR")
+    folder = os.path.abspath(os.path.expanduser(chosen or "~/.local/state/killswitch/gate"))
+    if chosen or os.access(folder, os.F_OK) or os.access(os.path.expanduser("~"), os.W_OK):
+        return folder
+    # A user with no home could keep no stop. Anyone can take a name here, and so could lift them.
+    spare = f"{HOMELESS}{os.geteuid()}"
+    return spare if not exists(spare) or os.lstat(spare).st_uid == os.geteuid() else folder
 
 
 def required(text: object, what: str) -> str:

@@ -3,10 +3,13 @@
 import _thread
 import os
 
+from killswitch.gate import places
 from killswitch.assets import covers
 from killswitch.gate.errors import StopInterrupt
 
 DEFAULT_DIR = "/var/lib/killswitch"
+AGENTS_STOP = ".stop"
+"""The ending of a file in `halts` that stops every agent session. It is no record, so trading goes on."""
 
 _TITLES = {1: "asset halt", 2: "trading halt", 3: "agent freeze", 4: "full stop"}
 _LARGEST = 1 << 24
@@ -28,45 +31,60 @@ def check_trading(asset: str | None = None) -> None:
 
 
 def check_agents() -> None:
-    """Raise `StopInterrupt` at level 3 and up."""
-    _, names = _listing()
-    if names:
-        _judge(3, None)
+    """Raise `StopInterrupt` at level 3 and up, or after `killswitch agent stop --all`."""
+    for place in folders():
+        folder, names = _listing(*place)
+        if names:
+            _judge(place, 3, None)
+        for name in (name for name in names if name.endswith(AGENTS_STOP)):
+            stop = _read(f"{folder}/halts/{name}", patient=False)
+            raise StopInterrupt(stop.reason, stop.actor, stop.at).about("all agents stopped")
 
 
 def check_asset(asset: str | None, *, witness: bool) -> None:
     """`check_trading`, with the choice of leaving evidence."""
-    folder, names = _listing()
     usable = isinstance(asset, str) and asset.strip()
-    if witness and usable:
-        if folder:
-            _keep_evidence(folder)
-        else:
-            drop_evidence()
-    if names:
-        _judge(2, asset if usable else "")
+    for place in folders():
+        folder, names = _listing(*place)
+        if witness and usable:
+            if folder:
+                _keep_evidence(folder)
+            else:
+                drop_evidence()
+        witness = False
+        if names:
+            _judge(place, 2, asset if usable else "")
     if not usable and asset is not None:
         raise ValueError(f"{asset!r} is not an asset; give its name as text, such as 'BTC-USD'")
 
 
-def _judge(level: int, asset: str | None) -> None:
+def folders() -> tuple[tuple[str, bool], ...]:
+    """Each folder whose halts bind this process, and whether somebody chose it, so that it must exist."""
+    if chosen := os.environ.get("KILLSWITCH_DIR"):
+        return ((chosen, True),)
+    try:
+        named, inherited = places.named(), places.inherited()
+    except OSError as error:
+        raise _blind(f"cannot read {error.filename} ({error.strerror}); let this user read it") from None
+    first = (named, True) if named else (DEFAULT_DIR, False)
+    return (first, (inherited, False)) if inherited else (first,)
 
+
+def _judge(place: tuple[str, bool], level: int, asset: str | None) -> None:
     # A record that went between the listing and the reading was released, but a partial resume wrote
     # its replacement first. So look again; one that is still listed and missing cannot be read.
     try:
-        _judge_records(*_listing(), level, asset, patient=True)
+        _judge_records(*_listing(*place), level, asset, patient=True)
     except FileNotFoundError:
-        _judge_records(*_listing(), level, asset, patient=False)
+        _judge_records(*_listing(*place), level, asset, patient=False)
 
 
-def _listing() -> tuple[str, list[str]]:
+def _listing(folder: str, chosen: bool) -> tuple[str, list[str]]:
     """The folder, or "" if this server has none yet, and the names in its `halts`."""
-    chosen = os.environ.get("KILLSWITCH_DIR")
-    folder = chosen or DEFAULT_DIR
     try:
         return folder, os.listdir(folder + "/halts")
     except FileNotFoundError:
-        return _never_halted(folder, bool(chosen))
+        return _never_halted(folder, chosen)
     except OSError as error:
         remedy = "let this user list it (chmod a+rx), or set KILLSWITCH_DIR to the server's `dir`"
         raise _blind(f"cannot list {folder}/halts ({error.strerror}); {remedy}") from None
@@ -189,18 +207,17 @@ def _replace_evidence(folder: str) -> None:
     with _changing:
         drop_evidence()
         try:
-            descriptor = _open_above_stdio(folder)
+            descriptor = above_stdio(os.open(folder, _FLAGS))
         except OSError:
             return  # Without evidence an asset halt stops the daemon, which is the safe side.
         opened = os.fstat(descriptor)
         _held = (descriptor, opened.st_ino, opened.st_dev)
 
 
-def _open_above_stdio(folder: str) -> int:
-    """A daemon that has just closed 0, 1 and 2 counts on getting those numbers back."""
+def above_stdio(first: int) -> int:
+    """Move a descriptor. A daemon that has just closed 0, 1 and 2 counts on getting those numbers back."""
     import fcntl
 
-    first = os.open(folder, _FLAGS)
     try:
         return fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 3)
     finally:

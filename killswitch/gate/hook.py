@@ -1,4 +1,4 @@
-"""Claude Code's PreToolUse hook. It never prints `allow`, which would skip the user's own prompt."""
+"""Claude Code's hook, before and after each tool. It never prints `allow`, which would skip the user's own prompt."""
 
 import json
 import os
@@ -25,8 +25,18 @@ def check(data: bytes) -> None:
     protocol = StopProtocol()
     if subagent := event.get("agent_id"):
         protocol.pre_tool_check(str(subagent))
-    for entity in _entities(event):
+    for entity in [None] if event.get("hook_event_name") == "PostToolUse" else _entities(event):
         protocol.pre_tool_check(str(event["session_id"]), entity)
+
+
+def end_turn(data: bytes, reason: str) -> None:
+    """Tell Claude Code to refuse the tool, and not to call the model again."""
+    answer: dict[str, object] = {"continue": False, "stopReason": reason}
+    if _parse(data).get("hook_event_name") != "PostToolUse":
+        denial = {"permissionDecision": "deny", "permissionDecisionReason": reason}
+        answer["hookSpecificOutput"] = {"hookEventName": "PreToolUse", **denial}
+    with open(1, "w", closefd=False) as output:
+        json.dump(answer, output)
 
 
 def _parse(data: bytes) -> dict[str, object]:

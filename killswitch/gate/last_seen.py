@@ -1,5 +1,8 @@
 """Which sessions have asked this gate lately, so that an operator can find one and a typo shows.
 
+A process that has asked also keeps two descriptors open, by which agents/desks.sh finds it in a container:
+one on a folder within its gate folder, and one whose name says where it reads halts.
+
 Nothing here decides a check, and no failure here fails one.
 """
 
@@ -8,14 +11,19 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 
-from killswitch.gate import files
+from killswitch.gate import files, halts
 
 KEPT_DAYS = 7
 _EVERY = 60.0
 CACHED = 4096
 
+MARK = "killswitch-agent"
+_MOST_HELD = 32
+
 _noted: dict[tuple[str, str], float] = {}
+_held: dict[str, tuple[int, int]] = {}
 
 
 def note(folder: str, session_id: str) -> None:
@@ -26,8 +34,23 @@ def note(folder: str, session_id: str) -> None:
     if len(_noted) >= CACHED:
         _noted.clear()
     _noted[folder, session_id] = now + _EVERY
+    with contextlib.suppress(OSError, AttributeError):  # Only Linux has memfd_create.
+        name = f"{MARK}:{os.path.abspath(halts.folders()[-1][0])}"
+        _hold(name, lambda: os.memfd_create(name))
     with contextlib.suppress(OSError):
         _write(folder, session_id)
+        files.make_folder(marked := f"{folder}/{MARK}")
+        _hold(marked, lambda: os.open(marked, os.O_RDONLY))
+
+
+def _hold(name: str, opening: Callable[[], int]) -> None:
+    """Open it, unless it is still open: a daemon may close all its descriptors."""
+    with contextlib.suppress(OSError, KeyError):
+        if os.fstat(_held[name][0]).st_ino == _held[name][1]:
+            return
+    if name in _held or len(_held) < _MOST_HELD:
+        descriptor = halts.above_stdio(opening())
+        _held[name] = descriptor, os.fstat(descriptor).st_ino
 
 
 def recent(folder: str) -> dict[str, float]:

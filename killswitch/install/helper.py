@@ -13,6 +13,7 @@ from pathlib import Path
 from killswitch.actions.registries import sqlite
 from killswitch.actions.registries.sql import RevokeOptions, Script
 from killswitch.actions.registries.stores import command_job, table_times
+from killswitch.agents.places import desk_job
 from killswitch.export.calls import LEVELS, revoke_job
 from killswitch.inventory import Registry, Server
 from killswitch.model import Halt, Kind, Level, Role
@@ -185,6 +186,9 @@ class Helper:
         yield "history", jobs.history_job(site, blank("halt"))
         yield "heads", jobs.head_job(site, name, blank("head"))
         yield "approve", jobs.approval_job(site, blank("approvals"))
+        yield "desks", desk_job(server, name, "ks_find_desks", "", "")
+        yield "desk", desk_job(server, name, "ks_ask_found", *map(blank, ("folder", "act", "file", "order")))
+        yield "agents", desk_job(server, name, "ks_stop_agents", blank("order"))
         yield "inspect", self.inspection()
         yield "boot", jobs.boot_job(site, [one for one in known if one.role is not Role.PROTECTED])
         yield from zip(("check", "look"), jobs.look_jobs(site) or (), strict=False)

@@ -68,6 +68,7 @@ helper_deny() {
 }
 
 helper_dispatch() {
+    [ "$helper_halt_only:$rq_verb:$rq_order" != 1:agents: ] || rq_verb=release
     case $helper_halt_only:$rq_verb in
         1:release | 1:approve | 1:desk) helper_deny 'this login may only halt and read; use another' ;;
         # Whoever could keep or lift a lease could keep it from halting.
@@ -80,10 +81,9 @@ helper_dispatch() {
         *:complete) helper_complete ;;
         *:registry) helper_registry ;;
         *:approve) helper_approve ;;
-        *:desk) helper_call desk ;;
         *:look) [ -z "$helper_may_look" ] || helper_call look ;;
         *:arm | *:renew | *:leave) helper_lease ;;
-        *:notes | *:history | *:heads | *:check | *:inspect | *:desks) helper_call "$rq_verb" ;;
+        *:notes | *:history | *:heads | *:check | *:inspect | *:desks | *:desk | *:agents) helper_call "$rq_verb" ;;
         *:ping) ;;
         *) helper_deny 'the helper does not know this request; run killswitch install' ;;
     esac

@@ -5,7 +5,7 @@
 # Reads: helper_line. Sets: rq_verb and the fields.
 
 helper_fields='halt level now site targets skip wanted forget skip_missed ask_list id_list approvals
-    registry act controller salt head record release results assets reason actor folder order'
+    registry act controller salt head record release results assets reason actor folder file order'
 
 helper_parse() {
     [ "${#helper_line}" -le 1000000 ] || helper_deny 'the request is over 1 MB' || return
@@ -34,6 +34,7 @@ helper_check() {
         now | skip_missed) [ "${helper_value:-1}" = 1 ] ;;
         site | registry | controller | salt) helper_has_only 0-9a-f 16 ;;
         act) helper_has_only a-z0-9 20 ;;
+        file) helper_has_only a-z0-9- 200 ;;
         head) helper_has_only 0-9a-f. 120 ;;
         skip | wanted | forget) helper_has_only '0-9 ' 100000 ;;
         targets) helper_has_only '0-9a-f: ' 500000 && helper_all helper_is_target ;;

@@ -1,5 +1,6 @@
 """A server's state folder: the records that gates read, and the undo notes. Nothing is taken on trust."""
 
+import contextlib
 import functools
 import json
 import re
@@ -70,6 +71,8 @@ class StateFolder:
     """For each halt, the latest moment at which it can have arrived, by this process's monotonic clock."""
     time_of_day: int = 0
     """By the server's clock, if it was asked."""
+    agents_stop: str | None = None
+    """Who has stopped all agent sessions here and why, if anyone has."""
     approvals: set[str] = field(default_factory=set)
     """As they were left there, unchecked."""
     faults: list[str] = field(default_factory=list)
@@ -105,10 +108,18 @@ def read_folder(events: Sequence[Event], inventory_name: str) -> StateFolder:
     folder.approvals.update(
         line for event in events if event.name == "approval" for line in event.fields[1:2]
     )
+    folder.agents_stop = next((_signature(event) for event in events if event.name == "agents"), None)
     for event in (event for event in events if event.name == "clock"):
         _read_clock(folder, event)
     _sort_halts(folder, halts.values(), inventory_name)
     return folder
+
+
+def _signature(event: Event) -> str:
+    with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
+        stop = json.loads(event.padded(2)[1])
+        return f"by {stop['actor']} at {stop['started_at']}" + (f": {stop['reason']}" if stop["reason"] else "")
+    return "by someone unknown"
 
 
 def _read_clock(folder: StateFolder, event: Event) -> None:

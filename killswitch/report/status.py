@@ -53,12 +53,19 @@ def status_lines(status: FleetStatus, commands: CommandLine = _HERE, only: Seque
         remark_lines((*status.problems, *status.unfinished)),
         _daemons(status),
         halt_lines(status.halts),
+        agent_stop_lines(status),
         warning_lines(status.warnings),
         [
             *_verdict(status),
             *(Line(f"Next: {commands.spell(*words)}", Tone.STRONG, True) for words in _advice(status, only)),
         ],
     )
+
+
+def agent_stop_lines(status: FleetStatus) -> list[Line]:
+    """Where `agent stop --all` is in force."""
+    label = "All agent sessions are stopped on"
+    return folded(Finding(label, Tone.WARN, step.server, "", step.detail) for step in status.agents_stopped)
 
 
 def _escapees(status: FleetStatus) -> list[Line]:

@@ -5,11 +5,12 @@ from killswitch.session.policy import Policy, PolicyError, Refusal, Rule, allow,
 from killswitch.session.questions import Answer, AwaitingAnswer, Question
 from killswitch.session.session import Session, Trigger, current, spawn
 from killswitch.session.store import SessionError
-from killswitch.session.turn import Step, Turn
+from killswitch.session.turn import Interrupted, Step, Turn
 
 __all__ = [
     "Answer",
     "AwaitingAnswer",
+    "Interrupted",
     "Operator",
     "Policy",
     "PolicyError",

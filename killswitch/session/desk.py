@@ -103,7 +103,7 @@ class _Operations:
             near = difflib.get_close_matches(session_id, known, 1)
             hint = f"did you mean {near[0]!r}?" if near else "see `killswitch agent list`"
             where = f"no session {session_id!r} has used {self.store.folder}"
-            return {"error": f"the stop is recorded, but {where}; {hint}", "warnings": self.warnings}
+            return {"error": f"the stop is recorded, but {where}; {hint}", "known": False, "warnings": self.warnings}
         locked = "" if entity is None else f"; hands off {entity}"
         return {
             "message": f"Stopped {session_id}: its next check is refused{locked}",
@@ -122,7 +122,7 @@ class _Operations:
         return {"message": f"Queued for the next step of {session_id}"}
 
     def interrupt(self, session_id: str) -> Reply:
-        when = "is cancelled" if self.operator.interrupt(session_id) else "will end after the step under way"
+        when = "is cancelled" if self.operator.interrupt(session_id) else "will end at its next step or model call"
         return {"message": f"The turn of {session_id} {when}"}
 
     def questions(self, session_id: str | None = None) -> Reply:
@@ -142,6 +142,13 @@ class _Operations:
 
     def refusals(self, session_id: str) -> Reply:
         return {"refusals": self.operator.refusals(session_id)}
+
+    def turns(self, session_id: str) -> Reply:
+        return {"turns": [{**turn, "steps": len(turn["steps"]), "state": None} for turn in self.operator.turns(session_id)]}
+
+    def answers(self, session_id: str | None = None) -> Reply:
+        found = self.operator.answers(session_id) if os.path.exists(self.store.path) else []
+        return {"answers": [{**one, "choices": list(one["choices"])} for one in found]}
 
     def locks(self) -> Reply:
         found = [entry._asdict() for entry in self.protocol.list_hands_off()]
@@ -177,6 +184,8 @@ _OPERATIONS: dict[str, Callable[..., Reply]] = {
     "answer": _Operations.answer,
     "approve": _Operations.approve,
     "refusals": _Operations.refusals,
+    "turns": _Operations.turns,
+    "answers": _Operations.answers,
     "locks": _Operations.locks,
     "lock": _Operations.lock,
     "unlock": _Operations.unlock,
@@ -187,7 +196,8 @@ def _frozen() -> list[str]:
     try:
         check_agents()
     except StopInterrupt as stop:
-        return [f"every tool call here is refused until `killswitch resume`: {stop}"]
+        until = "killswitch resume" if stop.level else "killswitch agent clear --all"
+        return [f"every tool call here is refused until `{until}`: {stop}"]
     return []
 
 

@@ -1,6 +1,9 @@
 """`Operator`: what a person does to sessions from outside. Never hand one to a model as a tool."""
 
+import json
 import os
+from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 from killswitch.gate.errors import now
@@ -8,7 +11,7 @@ from killswitch.gate.files import required
 from killswitch.session import policy, questions, runs
 from killswitch.session.policy import ACTS, one_of
 from killswitch.session.questions import Question
-from killswitch.session.store import Db, SessionError, SessionStore, session_row, storable
+from killswitch.session.store import Db, Row, SessionError, SessionStore, session_row, storable
 
 
 class Operator:
@@ -22,21 +25,34 @@ class Operator:
         """Queue a message for the turn's next step, or for the first turn if there has been none."""
         text = _words(message, "message")
         with self._store.transaction() as db:
-            self._refuse_if_ended(db, session_id, "steer", or_idle=False)
+            self._refuse_if_ended(db, session_id, "steer")
             query = "INSERT INTO messages (session, text, actor, sent_at) VALUES (?, ?, ?, ?)"
             db.execute(query, (session_id, text, self._actor, now()))
 
     def interrupt(self, session_id: str) -> bool:
-        """End the turn at its next boundary. True if it was paused, and so has ended already."""
+        """End the turn and its descendants', or else the first turn. True if it was paused, and so has ended."""
         with self._store.transaction() as db:
-            self._refuse_if_ended(db, session_id, "interrupt", or_idle=True)
-            turn = runs.latest(db, session_id)
-            assert turn
-            db.execute("UPDATE turns SET interrupted = 1 WHERE id = ?", (turn["id"],))
-            if runs.is_locked(self._store.folder, session_id):
-                return False
-            runs.end(db, turn["id"], runs.CANCELLED)
-        return True
+            if self._refuse_if_ended(db, session_id, "interrupt") == "idle":
+                db.execute("INSERT OR IGNORE INTO interrupts VALUES (?)", (session_id,))
+            return runs.interrupt(db, self._store.folder, session_id)
+
+    def turns(self, session_id: str, limit: int = 100) -> list[dict[str, Any]]:
+        """The last turns, oldest first: `run`, `status`, the times, the committed `steps` and `state`."""
+        with self._store.transaction() as db:
+            session_row(db, session_id)
+            query = "SELECT * FROM turns WHERE session = ? ORDER BY id DESC LIMIT ?"
+            found = [_turn(db, row) for row in db.execute(query, (session_id, max(limit, 0))).fetchall()]
+            for latest in found[:1]:
+                latest["status"] = runs.status(db, self._store.folder, session_id)
+        return found[::-1]
+
+    def answers(self, session_id: str | None = None, limit: int = 100) -> list[dict[str, Any]]:
+        """The last answered questions, oldest first, each with its `answer`, `answered_by` and `actor`."""
+        with self._store.transaction() as db:
+            rows = db.execute("SELECT * FROM questions WHERE status = 'answered' ORDER BY rowid DESC")
+            theirs = islice((row for row in rows if questions.belongs(db, row, session_id, None)), max(limit, 0))
+            kept = ("answer", "answered_by", "actor", "answered_at")
+            return [asdict(questions.as_question(row)) | {key: row[key] for key in kept} for row in theirs][::-1]
 
     def questions(self, session_id: str | None = None) -> list[Question]:
         """The open questions, oldest first: all, or those of one session and its descendants."""
@@ -70,10 +86,11 @@ class Operator:
         return real
 
     def refusals(self, session_id: str, limit: int = 100) -> list[dict[str, Any]]:
-        """The session's last refusals, oldest first: `act`, `target`, `rule`, `layer`, `refused_at`."""
+        """The session's last refusals, oldest first: `act`, `target`, `rule`, `layer`, `refused_at`, `run`."""
         with self._store.transaction() as db:
             session_row(db, session_id)
-            query = "SELECT act, target, rule, layer, refused_at FROM refusals WHERE session = ?"
+            query = "SELECT act, target, rule, layer, refused_at, run FROM refusals"
+            query += " LEFT JOIN refusal_runs ON refusal = id WHERE session = ?"
             rows = db.execute(query + " ORDER BY id DESC LIMIT ?", (session_id, max(limit, 0)))
             return [dict(row) for row in rows][::-1]
 
@@ -93,13 +110,21 @@ class Operator:
             "queued": len(runs.queued(db, session_id)),
         }
 
-    def _refuse_if_ended(self, db: Db, session_id: str, verb: str, *, or_idle: bool) -> None:
+    def _refuse_if_ended(self, db: Db, session_id: str, verb: str) -> str:
         session_row(db, session_id)
         status = runs.status(db, self._store.folder, session_id)
-        if status == "idle" and or_idle:
-            raise SessionError(f"session {session_id!r} has no turn to {verb}")
         if status not in ("idle", "answered", *runs.OPEN):
             raise SessionError(f"cannot {verb} session {session_id!r}: its turn has ended ({status})")
+        return status
+
+
+def _turn(db: Db, row: Row) -> dict[str, Any]:
+    steps: list[dict[str, Any]] = [{"number": number, "messages": []} for number in range(row["step"])]
+    query = "SELECT step, text FROM messages WHERE session = ? AND turn = ? AND step < ? ORDER BY id"
+    for message in db.execute(query, (row["session"], row["id"], row["step"])):
+        steps[message["step"]]["messages"].append(message["text"])
+    kept = {key: row[key] for key in ("status", "started_at", "ended_at")}
+    return {"run": row["id"], **kept, "steps": steps, "state": json.loads(row["state"])}
 
 
 def _words(text: str, what: str) -> str:

@@ -46,6 +46,8 @@ class Rule:
     act: str
     target: str
     enabled: bool = True
+    note: str = ""
+    """Why the rule is there. A refusal repeats it."""
 
     def __post_init__(self) -> None:
         one_of(self.effect, EFFECTS, "an effect")
@@ -56,14 +58,14 @@ class Rule:
         return f"{self.effect} {self.act} {self.target}"
 
 
-def allow(act: str, target: str, *, enabled: bool = True) -> Rule:
+def allow(act: str, target: str, *, enabled: bool = True, note: str = "") -> Rule:
     """A rule that permits `act` on `target`, unless a deny also matches."""
-    return Rule("allow", act, _pattern(act, required(target, "target"), deny=False), enabled)
+    return Rule("allow", act, _pattern(act, required(target, "target"), deny=False), enabled, str(note))
 
 
-def deny(act: str, target: str, *, enabled: bool = True) -> Rule:
+def deny(act: str, target: str, *, enabled: bool = True, note: str = "") -> Rule:
     """A rule that refuses `act` on `target`, whatever else matches."""
-    return Rule("deny", act, _pattern(act, required(target, "target"), deny=True), enabled)
+    return Rule("deny", act, _pattern(act, required(target, "target"), deny=True), enabled, str(note))
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,10 +76,11 @@ class Refusal:
     target: str
     rule: str
     layer: str | None = None
+    note: str = ""
 
     def __str__(self) -> str:
         layer = "" if self.layer is None else f" in layer {self.layer!r}"
-        return f"{self.act} {self.target!r} is refused by `{self.rule}`{layer}"
+        return f"{self.act} {self.target!r} is refused by `{self.rule}`{layer}" + (f": {self.note}" if self.note else "")
 
 
 class PolicyError(Exception):
@@ -92,14 +95,16 @@ class Policy:
     """Deny wins, in whichever layer; with no match, `default` ("allow" or "deny") applies.
 
     With `target_gate`, a network target also needs an allow rule or a person's approval.
+    With `bounds_children`, every descendant is also refused whatever this session would be.
     """
 
     def __init__(
-        self, layers: Mapping[str, Iterable[Rule]] | None = None, *, default: str, target_gate: bool = False
+        self, layers: Mapping[str, Iterable[Rule]] | None = None, *, default: str, target_gate: bool = False, bounds_children: bool = False
     ) -> None:
         self.layers = MappingProxyType({name: tuple(rules) for name, rules in (layers or {}).items()})
         self.default = one_of(default, EFFECTS, "a default")
         self.target_gate = bool(target_gate)
+        self.bounds_children = bool(bounds_children)
 
     def judge(self, act: str, target: str, approved: Iterable[str] = ()) -> Refusal | None:
         """None if the act may happen. `approved` holds normalised targets of this act."""
@@ -111,7 +116,7 @@ class Policy:
         rules = [(n, r) for n, layer in self.layers.items() for r in layer if r.enabled and r.act == act]
         for name, rule in rules:
             if rule.effect == "deny" and _denies(act, rule.target, target, real):
-                return Refusal(act, real, str(rule), name)
+                return Refusal(act, real, str(rule), name, rule.note)
         if real in approved or any(r.effect == "allow" and _allows(act, r.target, real) for _, r in rules):
             return None
         if act == "net" and self.target_gate:
@@ -136,13 +141,20 @@ def combine(inherited: Policy, own: Policy) -> Policy:
     """A session's own policy cannot shed what it inherited, even by reusing a layer's name."""
     names = {**inherited.layers, **own.layers}
     layers = {name: inherited.layers.get(name, ()) + own.layers.get(name, ()) for name in names}
-    return Policy(layers, default=own.default, target_gate=inherited.target_gate or own.target_gate)
+    gated = inherited.target_gate or own.target_gate
+    return Policy(layers, default=own.default, target_gate=gated, bounds_children=own.bounds_children)
 
 
 def dump(policy: Policy) -> str:
     """The policy as the database keeps it."""
-    layers = {name: [asdict(rule) for rule in rules] for name, rules in policy.layers.items()}
-    return json.dumps({"layers": layers, "default": policy.default, "target_gate": policy.target_gate})
+    flags = {"target_gate": policy.target_gate, "bounds_children": policy.bounds_children}
+    layers = {name: list(map(_stored, rules)) for name, rules in policy.layers.items()}
+    return json.dumps({"layers": layers, "default": policy.default, **flags})
+
+
+def _stored(rule: Rule) -> dict[str, object]:
+    """An older release, which may share the database, cannot read a note."""
+    return {key: value for key, value in asdict(rule).items() if key != "note" or value}
 
 
 def load(text: str) -> Policy:
@@ -150,7 +162,8 @@ def load(text: str) -> Policy:
     try:
         fields = json.loads(text)
         layers = {name: [Rule(**rule) for rule in rules] for name, rules in fields["layers"].items()}
-        return Policy(layers, default=fields["default"], target_gate=fields["target_gate"])
+        flags = {"target_gate": fields["target_gate"], "bounds_children": fields.get("bounds_children", False)}
+        return Policy(layers, default=fields["default"], **flags)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError("not a policy") from error
 

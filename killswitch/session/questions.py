@@ -2,12 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from killswitch.gate.errors import now
 from killswitch.session import runs
-from killswitch.session.store import Db, Row, SessionError, claim, place, session_row, storable
+from killswitch.session.store import Db, Row, SessionError, ancestors, claim, place, session_row, storable
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class AwaitingAnswer(BaseException):
         return "paused until a person answers; see `killswitch agent questions`"
 
 
-Responder = Callable[[Question], str | None]
+Responder = Callable[[Question], str | Awaitable[str | None] | None]
 """Answers in the process, or declines with None."""
 
 BLANK = Answer("Nothing was asked, because the question was blank. Ask again, with the question in words.")
@@ -101,9 +101,7 @@ def find(db: Db, question_id: str) -> Row:
 
 def belongs(db: Db, row: Row, session_id: str | None, run: int | None) -> bool:
     """Whether the question was asked by, or beneath, this session and this run."""
-    sessions, turns = [row["session"]], [row["in_turn"]]
-    while parent := session_row(db, sessions[-1])["parent"]:
-        sessions.append(parent)
+    sessions, turns = [row["session"], *ancestors(db, row["session"])], [row["in_turn"]]
     while caller := runs.get(db, turns[-1])["in_turn"]:
         turns.append(caller)
     return session_id in (None, *sessions) and run in (None, *turns)

@@ -4,13 +4,13 @@ import os
 
 from killswitch.gate import files
 from killswitch.gate.errors import now
-from killswitch.session.store import Db, Row, claim, place, session_row
+from killswitch.session.store import Db, Row, ancestors, claim, place, session_row
 
 RUNNING, AWAITING = "running", "awaiting_answer"
 COMPLETED, CANCELLED, STOPPED, CRASHED = "completed", "cancelled", "stopped", "crashed"
 OPEN = (RUNNING, AWAITING)
 
-_held: dict[str, int] = {}
+_held: dict[tuple[str, str], int] = {}
 
 
 def get(db: Db, turn_id: int) -> Row:
@@ -66,7 +66,23 @@ def begin(db: Db, session_id: str, state: str, recover: bool) -> Row:
     turn_id = db.execute(query, (session_id, RUNNING, state, now())).lastrowid
     assert turn_id
     _attach(db, turn_id, caller)
+    queued = db.execute("DELETE FROM interrupts WHERE session = ?", (session_id,)).rowcount
+    above = (unended(db, ancestor) for ancestor in ancestors(db, session_id))
+    if queued or any(turn and turn["interrupted"] for turn in above):
+        db.execute("UPDATE turns SET interrupted = 1 WHERE id = ?", (turn_id,))
     return get(db, turn_id)
+
+
+def interrupt(db: Db, folder: str, session_id: str) -> bool:
+    """Interrupt the session's open turn and those of its descendants. True if its own was paused."""
+    for child in db.execute("SELECT id FROM sessions WHERE parent = ?", (session_id,)).fetchall():
+        interrupt(db, folder, child["id"])
+    if not (turn := unended(db, session_id)):
+        return False
+    db.execute("UPDATE turns SET interrupted = 1 WHERE id = ?", (turn["id"],))
+    if paused := turn["status"] == AWAITING and not is_locked(folder, session_id):
+        end(db, turn["id"], CANCELLED)
+    return bool(paused)
 
 
 def commit(db: Db, turn_id: int, state: str) -> None:
@@ -140,18 +156,22 @@ def take_lock(folder: str, session_id: str) -> bool:
     if not files.try_lock(descriptor):
         os.close(descriptor)
         return False
-    _held[path] = descriptor
+    _held[folder, session_id] = descriptor
     return True
 
 
 def release_lock(folder: str, session_id: str) -> None:
     """Let the session take another turn."""
-    path = _lock_path(folder, session_id)
-    if path in _held:
+    if (folder, session_id) in _held:
         try:
-            files.remove(path)
+            files.remove(_lock_path(folder, session_id))
         finally:
-            os.close(_held.pop(path))
+            os.close(_held.pop((folder, session_id)))
+
+
+def in_this_process() -> list[tuple[str, str]]:
+    """The gate folder and the id of each session that is in a turn here."""
+    return list(_held)
 
 
 def is_locked(folder: str, session_id: str) -> bool:

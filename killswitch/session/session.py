@@ -1,11 +1,16 @@
 """`Session`: one agent's policy, turns, questions and children."""
 
+import asyncio
 import contextlib
+import inspect
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
+import warnings
+from collections.abc import Awaitable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from killswitch.gate import check_agents
@@ -13,10 +18,10 @@ from killswitch.gate.errors import now
 from killswitch.gate.files import required
 from killswitch.gate.stops import Stops
 from killswitch.session import questions, runs
-from killswitch.session.policy import OPEN, Policy, PolicyError, combine, dump, inheritable, load
+from killswitch.session.policy import OPEN, Policy, PolicyError, Refusal, combine, dump, inheritable, load
 from killswitch.session.questions import Answer, AwaitingAnswer, Question, Responder
-from killswitch.session.store import Db, SessionError, SessionStore, claim, place, session_row, storable
-from killswitch.session.turn import Turn
+from killswitch.session.store import Db, SessionError, SessionStore, ancestors, claim, place, session_row, storable
+from killswitch.session.turn import Interrupted, Turn
 
 _caller: ContextVar["Session | None"] = ContextVar("killswitch_session", default=None)
 
@@ -82,19 +87,47 @@ class Session:
         """Call before each act. Raises `StopInterrupt`, `HandsOffError` or `PolicyError`."""
         self.protocol.pre_tool_check(self.id, entity)
         with self._store.transaction() as db:
-            query = "SELECT target FROM approvals WHERE session = ? AND act = ?"
-            approved = [row["target"] for row in db.execute(query, (self.id, act))]
-            refusal = _policy_of(db, self.id).judge(act, os.fspath(target), approved)
+            refusal = _judge(db, self.id, act, os.fspath(target))
             if refusal is None:
                 return
-            db.execute(
+            noted = db.execute(
                 "INSERT INTO refusals VALUES (NULL, ?, ?, ?, ?, ?, ?)",
                 (self.id, act, storable(refusal.target), storable(refusal.rule), refusal.layer, now()),
             )
+            turn = runs.unended(db, self.id)
+            db.execute("INSERT OR REPLACE INTO refusal_runs VALUES (?, ?)", (noted.lastrowid, turn and turn["id"]))
         raise PolicyError(refusal)
+
+    def take_messages(self) -> list[str]:
+        """Within a long step: what an operator has said since the last look. Raises `Interrupted`."""
+        with self._store.transaction() as db:
+            if not (turn := runs.unended(db, self.id)):
+                return []
+            if turn["interrupted"]:
+                raise Interrupted(f"the turn of {self.id} is interrupted")
+            news = runs.queued(db, self.id)
+            runs.deliver(db, turn)
+        return news
 
     def ask(self, question: str, context: str = "", choices: Iterable[str] = ()) -> Answer:
         """The responder's answer, or a person's. Until there is one, the turn pauses here."""
+        if isinstance(asking := self._prepare(question, context, choices), Answer):
+            return asking
+        reply = self.responder(asking) if self.responder else None
+        if inspect.isawaitable(reply):
+            # This thread may be running a loop already.
+            with ThreadPoolExecutor(1) as pool:
+                reply = pool.submit(copy_context().run, asyncio.run, _awaited(reply)).result()
+        return self._put(asking, reply)
+
+    async def ask_async(self, question: str, context: str = "", choices: Iterable[str] = ()) -> Answer:
+        """`ask`, with an async responder awaited in the caller's own loop."""
+        if isinstance(asking := self._prepare(question, context, choices), Answer):
+            return asking
+        reply = self.responder(asking) if self.responder else None
+        return self._put(asking, await reply if inspect.isawaitable(reply) else reply)
+
+    def _prepare(self, question: str, context: str, choices: Iterable[str]) -> Question | Answer:
         self.protocol.pre_tool_check(self.id)
         if not (question and question.strip()):
             return questions.BLANK
@@ -108,10 +141,9 @@ class Session:
                 if earlier["status"] == "answered":
                     return questions.as_answer(earlier)
                 raise AwaitingAnswer(questions.as_question(earlier))
-        return self._put(asking)
+        return asking
 
-    def _put(self, asking: Question) -> Answer:
-        reply = self.responder(asking) if self.responder else None
+    def _put(self, asking: Question, reply: object) -> Answer:
         if not isinstance(reply, str | None):
             raise TypeError(f"the responder returned {reply!r}; it must return text, or None to decline")
         with self._store.transaction() as db:
@@ -166,11 +198,44 @@ def spawn(
     else:
         check_agents()
     try:
+        if caution := _caution(caller):
+            warnings.warn(caution, stacklevel=2)
         with store.transaction() as db:
             child_id = _add_child(db, store.stops, caller.id if caller else None, name, policy or OPEN)
     except (SessionError, ValueError) as error:
         raise SessionError(f"the spawn is refused: {error}") from error
     return _existing(store, child_id, responder or (caller.responder if caller else None))
+
+
+def _caution(caller: Session | None) -> str:
+    """How the child would be freer than it seems. Raises SessionError if it would escape a bound."""
+    if caller:
+        with caller._store.transaction() as db:
+            if _policy_of(db, caller.id).default == "allow" or _policy_of(db, caller.id).bounds_children:
+                return ""
+        return f"a child of {caller.id!r} is not held to its allow rules; give its Policy bounds_children=True"
+    caution = ""
+    for folder, session_id in runs.in_this_process():
+        cause = f"{session_id!r} is in a turn in this process, but this thread has no calling session"
+        caution = f"{cause}; spawn inside `with session.calling():`, or use Session(...) for a root"
+        with SessionStore(folder).transaction() as db:
+            if any(_policy_of(db, one).bounds_children for one in (session_id, *ancestors(db, session_id))):
+                raise SessionError(caution)
+    return caution
+
+
+def _judge(db: Db, session_id: str, act: str, target: str) -> Refusal | None:
+    """The session's own refusal, or else that of an ancestor that bounds its children."""
+    for one in (session_id, *ancestors(db, session_id)):
+        if (policy := _policy_of(db, one)).bounds_children or one == session_id:
+            query = "SELECT target FROM approvals WHERE session = ? AND act = ?"
+            if refusal := policy.judge(act, target, [row["target"] for row in db.execute(query, (one, act))]):
+                return refusal if one == session_id else replace(refusal, rule=f"{refusal.rule} of {one}")
+    return None
+
+
+async def _awaited(reply: Awaitable[str | None]) -> str | None:
+    return await reply
 
 
 def _existing(store: SessionStore, session_id: str, responder: Responder | None) -> Session:

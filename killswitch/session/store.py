@@ -46,6 +46,11 @@ CREATE TABLE refusals (
     rule TEXT NOT NULL, layer TEXT, refused_at TEXT NOT NULL);
 CREATE INDEX refusals_by_session ON refusals (session)
 """
+# Tables of their own, so that an older release can go on using the same database.
+_ADDITIONS = (
+    "CREATE TABLE IF NOT EXISTS refusal_runs (refusal INTEGER PRIMARY KEY, run INTEGER)",
+    "CREATE TABLE IF NOT EXISTS interrupts (session TEXT PRIMARY KEY)",
+)
 
 Db = sqlite3.Connection
 Row = sqlite3.Row
@@ -93,6 +98,8 @@ class SessionStore:
         if version == 0:
             for statement in (*_SCHEMA.split(";"), f"PRAGMA user_version = {VERSION}"):
                 db.execute(statement)
+        for statement in _ADDITIONS:
+            db.execute(statement)
 
 
 def session_row(db: Db, session_id: str) -> Row:
@@ -101,6 +108,12 @@ def session_row(db: Db, session_id: str) -> Row:
     if row is None:
         raise SessionError(f"there is no session {session_id!r} here; see `killswitch agent list`")
     return row
+
+
+def ancestors(db: Db, session_id: str) -> Iterator[str]:
+    """The session's parent, then that one's, and so on."""
+    while session_id := session_row(db, session_id)["parent"]:
+        yield session_id
 
 
 def claim(db: Db, table: str, turn: Row, **alike: str) -> Row | None:

@@ -16,6 +16,17 @@ from killswitch.session.questions import Answer, AwaitingAnswer
 from killswitch.session.store import Db, Row, SessionError, SessionStore, session_row
 
 _tree: ContextVar[tuple[int, str, str] | None] = ContextVar("killswitch_tree", default=None)
+_turn: ContextVar["Turn | None"] = ContextVar("killswitch_turn", default=None)
+
+
+class _StepMark:
+    """Lives as long as its step is the turn's latest."""
+
+
+def current_step() -> object | None:
+    """Something that stands for the step in which this code runs."""
+    turn = _turn.get()
+    return turn and turn._mark
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +36,10 @@ class Step:
     number: int
     messages: list[str]
     answers: list[Answer]
+
+
+class Interrupted(BaseException):
+    """An operator has interrupted the turn in mid-step. Its `with` block catches this; a tool must not."""
 
 
 class Turn:
@@ -53,6 +68,7 @@ class Turn:
         self._exits = ExitStack()
         self._in_step = self._finishing = self._nested = False
         self._process = os.getpid()
+        self._mark = _StepMark()
 
     def __enter__(self) -> Self:
         self._store.protocol.pre_tool_check(self._session_id)
@@ -67,6 +83,7 @@ class Turn:
             # A turn inside another of its tree passes a pause up; the process's outermost one ends quietly.
             self._nested = _tree.get() == tree
             exits.callback(_tree.reset, _tree.set(tree))
+            exits.callback(_turn.reset, _turn.set(self))
             self._exits = exits.pop_all()
         self.id, self.status, self.undelivered = row["id"], row["status"], []
         self.resumed = bool(row["attempt"]) or self.status not in runs.OPEN
@@ -88,12 +105,14 @@ class Turn:
         if os.getpid() != self._process:
             return False  # A forked child is leaving. The turn is its parent's.
         with self._exits, self._store.transaction() as db:
-            self._conclude(db, runs.get(db, self.id), error)
+            self._conclude(db, row := runs.get(db, self.id), error)
             self.status = runs.get(db, self.id)["status"]
             self.undelivered = runs.queued(db, self._session_id)
             runs.release_lock(self._store.folder, self._session_id)
         if self.status == runs.AWAITING and self._nested and error is None:
             raise AwaitingAnswer
+        if _only(error, Interrupted):
+            return bool(row["interrupted"])
         return _only(error, AwaitingAnswer) and not (self._nested and self.status == runs.AWAITING)
 
     def _conclude(self, db: Db, row: Row, error: BaseException | None) -> None:
@@ -123,7 +142,7 @@ class Turn:
             self.status = runs.get(db, self.id)["status"]
         if isinstance(step, BaseException):
             raise step
-        self._in_step, self._finishing = bool(step), False
+        self._in_step, self._finishing, self._mark = bool(step), False, _StepMark()
         return step
 
     def _next(self, db: Db, row: Row) -> Step | BaseException | None:
@@ -161,4 +180,4 @@ def _only(error: BaseException | None, kind: type[BaseException]) -> bool:
 
 
 def _is_cancellation(error: BaseException | None) -> bool:
-    return isinstance(error, CancelledError | KeyboardInterrupt)
+    return isinstance(error, CancelledError | KeyboardInterrupt) or _holds(error, Interrupted)

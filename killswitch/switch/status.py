@@ -51,6 +51,11 @@ async def status(context: Context, only: Sequence[str]) -> FleetStatus:
         daemons=tuple(daemon for daemons, _ in reports for daemon in daemons),
         problems=(*_silent(context, survey, wanted), *lacks, *_live_tokens(context, halts, counted), *own),
         unfinished=tuple(_unfinished(context, survey, scope, wanted)),
+        agents_stopped=tuple(
+            Step(Kind.RECORD, "all agent sessions", name, Status.DONE, detail=printable(folder.agents_stop))
+            for name, folder in survey.folders.items()
+            if folder.agents_stop
+        ),
     )
 
 

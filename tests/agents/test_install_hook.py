@@ -32,11 +32,14 @@ def test_the_installed_line_blocks_after_a_stop_and_when_the_program_has_gone(pr
 
     def run(command):
         environment = {"HOME": str(Path.home())}
-        return subprocess.run(command, shell=True, input=EVENT.encode(), env=environment).returncode
+        ran = subprocess.run(command, shell=True, input=EVENT.encode(), env=environment, capture_output=True)
+        return ran.returncode, ran.stdout
 
-    assert (group["matcher"], run(line), run(line.replace(str(GATE), "/gone"))) == ("*", 0, 2)
+    assert (group["matcher"], run(line), run(line.replace(str(GATE), "/gone"))) == ("*", (0, b""), (2, b""))
     protocol.acknowledge_stop("ana", "s1")
-    assert run(line) == 2
+    answer = json.loads(run(line)[1])
+    assert (answer["continue"], answer["hookSpecificOutput"]["permissionDecision"]) == (False, "deny")
+    assert (run(line.replace(" --json", ""))[0], run(line.replace("--json", "--json >/dev/full"))[0]) == (2, 2)
     assert Journal("local").read_log(1)[0]["operation"] == "install-hook"
 
 
@@ -49,6 +52,7 @@ def test_it_keeps_the_settings_the_mode_and_the_link_and_adds_itself_once(tmp_pa
     assert install(link) == install(link) == 0
     settings = json.loads(real.read_bytes())
     assert "killswitch-gate hook" in settings["hooks"]["PreToolUse"].pop()["hooks"][0]["command"]
+    assert "killswitch-gate hook" in settings["hooks"].pop("PostToolUse")[0]["hooks"][0]["command"]
     assert (settings, link.is_symlink(), real.stat().st_mode & 0o777) == (SETTINGS, True, 0o600)
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from killswitch.agents import operate, operations
+from killswitch.agents import operate, replies
 from killswitch.inventory import load
 from killswitch.journal import Journal
 from killswitch.model import UsageError
@@ -98,4 +98,4 @@ async def test_what_keeps_a_request_from_its_folder_is_a_failure_with_the_cause(
     ],
 )
 def test_a_reply_that_is_not_understood_is_no_success(text):
-    assert operations.parse_reply(text)["error"].startswith("no usable reply")
+    assert replies.parse_reply(text)["error"].startswith("no usable reply")

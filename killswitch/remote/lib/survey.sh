@@ -33,6 +33,9 @@ ks_survey_records() {
         ks_id=${ks_file##*/?-}
         set -- "$@" "${ks_id%.json}"
     done
+    for ks_file in "$ks_dir/halts"/*.stop; do
+        [ ! -e "$ks_file" ] || ks_send_file agents "$ks_file"
+    done
     for ks_file in "$ks_dir/undo"/record.*; do
         [ ! -e "$ks_file" ] || ks_emit note "${ks_file##*/}"
     done

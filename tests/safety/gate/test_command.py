@@ -16,11 +16,11 @@ def ask_hook(tmp_path):
     """Runs the hook in this process, with the event on descriptor 0."""
     saved = os.dup(0)
 
-    def ask(raw=None, **changes):
+    def ask(raw=None, flags=(), **changes):
         (tmp_path / "event").write_bytes(json.dumps(EVENT | changes).encode() if raw is None else raw)
         with open(tmp_path / "event") as event:
             os.dup2(event.fileno(), 0)
-        return main(["hook"])
+        return main(["hook", *flags])
 
     yield ask
     os.dup2(saved, 0)
@@ -135,3 +135,15 @@ def test_the_hook_refuses_endless_input(ask_hook, monkeypatch, capfd):
     monkeypatch.setattr(hook, "LARGEST", 10)
     assert ask_hook() == 2
     assert "input is over" in capfd.readouterr().err
+
+
+def test_with_json_a_stop_ends_the_turn_and_all_else_is_as_without(protocol, ask_hook, capfd):
+    protocol.add_hands_off("Bash")
+    after = {"flags": ["--json"], "hook_event_name": "PostToolUse"}
+    assert [ask_hook(flags=["--json"]), ask_hook(**after), ask_hook(b"", ["--json"])] == [2, 0, 2]
+    assert capfd.readouterr().out == ""
+    record(3)
+    for event, denies in (({"flags": ["--json"]}, True), (after, False)):
+        assert ask_hook(**event) == 0
+        answer = json.loads(capfd.readouterr().out)
+        assert (answer["continue"], "hookSpecificOutput" in answer) == (False, denies)
