@@ -221,6 +221,12 @@ def _unknown_assets(inventory: Inventory, halt: Halt) -> tuple[list[Step], list[
     return faults, warnings
 
 
+def suggestions(inventory: Inventory, assets: Iterable[str]) -> dict[str, str]:
+    """For each asset that nothing in the inventory lists, the one that it may be a misspelling of."""
+    known, _ = known_assets(inventory)
+    return {asset: near for asset in assets if not _meets([asset], known) and (near := nearest(asset, known))}
+
+
 def _meets(halted: Iterable[str], traded: Sequence[str]) -> bool:
     return any(overlap(one, other) for one in halted for other in traded)
 

@@ -24,7 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class StopError(StopInterrupt, Exception):
-    """A stop for AutoGen, which waits for ever after anything that is no `Exception`."""
+    """A stop for where only an `Exception` gets out: AutoGen would hang, and a LangChain stream break."""
 
     @classmethod
     def of(cls, stop: StopInterrupt) -> StopInterrupt:

@@ -12,8 +12,8 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.prebuilt.tool_node import ToolCallRequest, ToolNode
 from langgraph.types import Command
 
-from killswitch.adapters.checkpoint import REFUSALS, Checkpoint, Entity
-from killswitch.gate import check_agents
+from killswitch.adapters.checkpoint import REFUSALS, Checkpoint, Entity, StopError
+from killswitch.gate import StopInterrupt, check_agents
 from killswitch.session import Session, current
 
 ToolResult = ToolMessage | Command[Any]
@@ -27,10 +27,16 @@ class _ModelCheck(BaseCallbackHandler):
     def __init__(self, check: Callable[[], None]) -> None:
         self._check = check
 
-    def on_llm_new_token(self, *_: Any, **__: Any) -> None:
+    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
         self._check()
 
-    on_chat_model_start = on_llm_start = on_stream_event = on_llm_new_token
+    def on_llm_new_token(self, *_: Any, **__: Any) -> None:
+        try:
+            self._check()
+        except StopInterrupt as stop:
+            raise StopError.of(stop) from None
+
+    on_llm_start, on_stream_event = on_chat_model_start, on_llm_new_token
 
 
 def _check_whoever_calls() -> None:

@@ -24,7 +24,7 @@ _RECENT = 20
     killswitch log -n 100 --json
     killswitch log --fleet
     killswitch log --fleet --halt ID
-    killswitch log --halt ID --report FILE
+    killswitch log --halt ID --report F
     killswitch log --verify
     """
 )

@@ -17,11 +17,15 @@ def gate_dir() -> str:
     """The folder that holds this user's stops, locks and sessions."""
     chosen = os.environ.get("KILLSWITCH_GATE_DIR")
     folder = os.path.abspath(os.path.expanduser(chosen or "~/.local/state/killswitch/gate"))
-    if chosen or os.access(folder, os.F_OK) or os.access(os.path.expanduser("~"), os.W_OK):
+    if chosen or os.access(folder, os.F_OK) or _can_make(folder):
         return folder
     # A user with no home could keep no stop. Anyone can take a name here, and so could lift them.
     spare = f"{HOMELESS}{os.geteuid()}"
     return spare if not exists(spare) or os.lstat(spare).st_uid == os.geteuid() else folder
+
+
+def _can_make(path: str) -> bool:
+    return os.access(path, os.W_OK) if os.access(path, os.F_OK) else _can_make(os.path.dirname(path))
 
 
 def required(text: object, what: str) -> str:

@@ -3,8 +3,8 @@
 import _thread
 import os
 
-from killswitch.gate import places
 from killswitch.assets import covers
+from killswitch.gate import places
 from killswitch.gate.errors import StopInterrupt
 
 DEFAULT_DIR = "/var/lib/killswitch"

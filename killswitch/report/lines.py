@@ -108,7 +108,8 @@ def by_cause(findings: Iterable[Finding]) -> list[Line]:
     for group in groups.values():
         servers = [finding.server for finding in group if finding.server]
         what = names(sorted(filter(None, (finding.target for finding in group))), limit=8)
-        where = f"on {names(servers, limit=8)}" if servers else ""
+        many = f"{len(set(servers))} servers: " if len(set(servers)) > _EXAMPLES else ""
+        where = f"on {many}{names(servers, limit=8)}" if servers else ""
         lines.append(Line(" ".join(filter(None, (group[0].label, what, where))), group[0].tone))
         alike = len({finding.detail for finding in group}) == 1
         example = "" if alike else f"On {group[0].server or 'the controller'}, for example: "

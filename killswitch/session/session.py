@@ -20,7 +20,16 @@ from killswitch.gate.stops import Stops
 from killswitch.session import questions, runs
 from killswitch.session.policy import OPEN, Policy, PolicyError, Refusal, combine, dump, inheritable, load
 from killswitch.session.questions import Answer, AwaitingAnswer, Question, Responder
-from killswitch.session.store import Db, SessionError, SessionStore, ancestors, claim, place, session_row, storable
+from killswitch.session.store import (
+    Db,
+    SessionError,
+    SessionStore,
+    ancestors,
+    claim,
+    place,
+    session_row,
+    storable,
+)
 from killswitch.session.turn import Interrupted, Turn
 
 _caller: ContextVar["Session | None"] = ContextVar("killswitch_session", default=None)

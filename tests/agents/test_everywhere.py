@@ -40,7 +40,6 @@ def test_one_stop_reaches_the_host_a_container_and_a_user_with_no_home(fleet, co
     a, b, _ = fleet.boot(["a", "b", "c"], login="ops")
     for server in (a, b):
         install(server)
-        server.run("mount -t tmpfs -o mode=1777 tmpfs /var/tmp")
     agents = [
         Agent(a, "host", user="trader"),
         Agent(a, "boxed", CONTAINER.format("mkdir /srv/home/root")),
@@ -69,7 +68,7 @@ def test_what_cannot_be_reached_is_said_and_a_containers_link_leads_nowhere(flee
     gate = "/srv/home/root/.local/state/killswitch/gate"
     Agent(server, "linked", CONTAINER.format(f"mkdir -p {gate}; ln -s /srv/venv {gate}/stops"))
     server.spawn(f"{CONTAINER.format(':')} sleep 1000")
-    wait_until(lambda: server.pids("^sleep 1000"))
+    wait_until(lambda: server.run("pgrep -f '^sleep 1000'", check=False).stdout)
     before = set(server.path("/srv/venv").iterdir())
     said = controller.run("agent", "stop", "scribe", "--server", "a").expect(1).stdout
     assert ("cannot use" in said, "not seen: agents in 1 container" in said) == (True, True)

@@ -26,7 +26,7 @@ DOCS = Path(__file__).parents[2] / "docs" / "commands.md"
         ([], "Examples:"),
         (["stop"], "did you mean halt?"),
         (["statsu"], "did you mean status?"),
-        (["app"], "use halt, status, resume"),
+        (["zzz"], "use halt, status, resume"),
         (["halt"], "halt asset NAME"),
         (["halt", "0"], "halt trading"),
         (["halt", "BTC-USD"], "halt asset NAME"),

@@ -26,7 +26,7 @@ class Server(Breakable):
         "/srv",
         "/tmp",
         "/var/lib",
-        "/var/log",
+        "/var/log", "/var/tmp",
         "/usr/local/sbin",
         "/usr/local/libexec",
         "/etc/systemd",
@@ -202,7 +202,8 @@ class Server(Breakable):
             )
         for folder in (*self.on_disk, "/usr/bin", "/work/etc", "/work/usr/bin"):
             (self.disk / folder[1:]).mkdir(parents=True, exist_ok=True)
-        (self.disk / "tmp").chmod(0o1777)
+        for folder in ("tmp", "var/tmp"):
+            (self.disk / folder).chmod(0o1777)
 
     def _mounts(self):
         disk = self.disk

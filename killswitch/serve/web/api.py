@@ -12,11 +12,13 @@ from aiohttp.typedefs import Handler
 from pydantic import Field
 
 from killswitch.model import HaltResult, Level
-from killswitch.report.result import plan_lines
+from killswitch.plan import suggestions
+from killswitch.report.result import failure_lines, plan_lines
 from killswitch.serve.web import auth
 from killswitch.serve.web.auth import holder
 from killswitch.serve.web.context import DISK_PATIENCE, STATE, AppState, Form, Rejection, read_form, reply
-from killswitch.serve.web.overview import answer_question, read_questions, report, shown
+from killswitch.serve.web.questions import answer_question, read_questions
+from killswitch.serve.web.wording import report, shown
 from killswitch.switch import guards
 from killswitch.threads import in_thread
 
@@ -224,7 +226,8 @@ async def plan(request: web.Request, operator: str) -> web.Response:
             "needs_pin": switch.needs_pin(level),
             "confirmation": switch.inventory.confirmation if level is Level.ALL else None,
             "steps": [step.to_dict() for step in steps],
-            "lines": shown(plan_lines(steps)),
+            "lines": shown([*failure_lines(steps), *plan_lines(steps)]),
+            "suggestions": suggestions(switch.inventory, form.assets),
         }
     )
 
@@ -235,6 +238,7 @@ async def halt(request: web.Request, operator: str) -> web.Response:
     """Halt, and answer with the result."""
     form, context = await read_form(request, HaltForm), request.app[STATE]
     keywords = form.model_dump(exclude={"level", "pin"})
+    keywords["confirmation"] = form.confirmation and form.confirmation.strip()  # A phone's keyboard adds a space.
     act = partial(context.service.activity.halt, context.service.switch, Level.parse(form.level), **keywords)
     return _answer(await _attempt(context, operator, form.pin, act))
 

@@ -2,15 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from killswitch.agents import operate
-from killswitch.model import DaemonStatus, FleetStatus, Halt, HaltResult, Level, Role, State, Step
-from killswitch.report.lines import Finding, Line, Tone, folded, names, rows
-from killswitch.report.result import failure_lines, result_lines, subject, target, verdict, warning_lines
+from killswitch import plan
+from killswitch.model import Halt, Level
 from killswitch.serve.runs import Activity, Run, Serving
-from killswitch.switch import KillSwitch
+from killswitch.serve.web.questions import read_questions
+from killswitch.serve.web.wording import headline, of_fleet, of_halt, of_run, reason_of
 from killswitch.text import printable
 from killswitch.threads import in_thread
 
@@ -20,7 +19,7 @@ _SERVERS_A_SECOND = 50
 _RESULT_SHOWN_FOR = 600.0
 _ENTRIES_SEARCHED = 200
 _RECENT = 8
-_MOST_ASSETS = 200
+_MOST_ASSETS = 5000
 
 
 class Overview:
@@ -52,6 +51,7 @@ class Overview:
         level = ordered[0].level if ordered else Level.NONE
         armed, servers = self._service.armed()
         traded = (asset for daemon in inventory.daemons.values() for asset in daemon.assets or ())
+        scopes = {(halt.only, halt.servers if halt.only else ()): halt for halt in ordered}.values()
         return {
             "version": version,
             "now": time.time(),
@@ -66,6 +66,10 @@ class Overview:
             "questions": self._questions.view(),
             "known_assets": list(dict.fromkeys(traded))[:_MOST_ASSETS],
             "has_tokens": bool(inventory.registries),
+            "headline": headline(ordered),
+            "places": [{"name": name, "groups": server.groups} for name, server in inventory.servers.items()],
+            "halted": sorted({name for one in scopes for name in plan.scope_of(inventory, one).servers}),
+            "approvals": inventory.approvals.count if inventory.approvals and level >= inventory.approvals.level else 0,
         }
 
     def _fleet_since(self, journaled: list[Halt]) -> dict[str, Any]:
@@ -86,7 +90,7 @@ class Overview:
 
     async def _read_fleet(self) -> dict[str, Any]:
         status = await self._service.switch.status_async()
-        return {**of_fleet(status), "halts": status.halts}
+        return {**of_fleet(status, self._service.switch.inventory), "halts": status.halts}
 
     async def _read_log(self) -> dict[str, Any]:
         journal = self._service.switch.journal
@@ -110,8 +114,9 @@ def _stands(run: Run, active: dict[str, Halt], level: Level) -> bool:
 
 
 def _entry(entry: dict[str, Any]) -> dict[str, Any]:
-    texts = {key: printable(str(entry.get(key) or "")) for key in ("event", "at", "actor", "reason")}
-    return texts | {key: entry.get(key) for key in ("halt_id", "level", "assets", "success")}
+    texts = {key: printable(str(entry.get(key) or "")) for key in ("event", "at", "actor")}
+    texts["reason"] = reason_of(str(entry.get("reason") or ""))
+    return texts | {key: entry.get(key) for key in ("halt_id", "level", "assets", "only", "success")}
 
 
 SLACK = 5.0
@@ -156,156 +161,3 @@ class CachedRead:
         if self._epoch != self._activity.epoch or age > due_by or self._error:
             return {"current": False, "age": None, "error": self._error}
         return {"current": True, "age": round(age, 1), "error": None, **self._value}
-
-
-_LATEST_STEPS = 8
-
-
-def shown(lines: Iterable[Line]) -> list[dict[str, str]]:
-    """Without the commands and paths, which are for a terminal."""
-    return [
-        {"text": rows(line)[0], "tone": line.tone.name.lower()}
-        for line in lines
-        if line.text and not line.whole
-    ]
-
-
-def report(result: HaltResult) -> list[dict[str, str]]:
-    """The verdict first, then the failures, then the rest. A preview has no verdict."""
-    headline = verdict(result)
-    rest = [line for line in result_lines(result) if line != headline]
-    return shown(rest if result.dry_run else [headline, *rest])
-
-
-def of_halt(halt: Halt) -> dict[str, Any]:
-    """Without its list of servers, which may be long."""
-    texts = {
-        "actor": halt.actor,
-        "reason": halt.reason,
-        "subject": subject(halt.level, halt.assets, halt.only),
-    }
-    plain = {key: value for key, value in halt.to_dict().items() if key != "servers"}
-    return plain | {key: printable(text) for key, text in texts.items()}
-
-
-def of_run(run: Run) -> dict[str, Any]:
-    """A halt or a resume, so far."""
-    if run.result:
-        lines = report(run.result)
-    else:
-        good = [step for step in run.steps if step.ok][-_LATEST_STEPS:]
-        lines = shown([*failure_lines(run.steps, halting=run.action == "halt"), *map(_progress, good)])
-    return {
-        "action": run.action,
-        "actor": printable(run.actor),
-        "halt": of_halt(run.halt) if run.halt else None,
-        "running": run.ended is None,
-        "age": None if run.ended is None else round(time.monotonic() - run.ended, 1),
-        "success": run.result.success if run.result else None,
-        "reported": len(run.steps),
-        "lines": lines,
-    }
-
-
-def of_fleet(status: FleetStatus) -> dict[str, Any]:
-    """Each daemon once for each state that it is in, with trouble first."""
-    groups: dict[tuple[bool, str, str, str, str], list[str]] = {}
-    for daemon in status.daemons:
-        key = (daemon.ok, daemon.name, daemon.role.value, daemon.state.value, _label(daemon))
-        groups.setdefault(key, []).append(daemon.server)
-    daemons = [
-        {
-            "name": printable(name),
-            "role": role,
-            "state": state,
-            "label": label,
-            "ok": ok,
-            "servers": names(servers),
-        }
-        for (ok, name, role, state, label), servers in groups.items()
-    ]
-    return {
-        "success": status.success,
-        "unfinished": any(not step.ok for step in status.unfinished),
-        "daemons": sorted(daemons, key=lambda row: (row["ok"], row["state"] != State.UNKNOWN)),
-        "lines": shown(
-            [*failure_lines((*status.problems, *status.unfinished)), *warning_lines(status.warnings)]
-        ),
-    }
-
-
-def _progress(step: Step) -> Line:
-    return Line(" ".join(filter(None, (f"{step.status}:", step.server, target(step)))))
-
-
-def _label(daemon: DaemonStatus) -> str:
-    if not daemon.ok:
-        return "STILL RUNNING" if daemon.state is State.RUNNING else "UNKNOWN"
-    if daemon.state is State.STOPPED and daemon.halted:
-        return "halted" if daemon.held else "halted, watched" if daemon.watched else "halted, can restart"
-    return "running, gated" if daemon.spared and daemon.state is State.RUNNING else daemon.state.value
-
-
-_MOST_QUESTIONS = 100
-
-
-async def read_questions(switch: KillSwitch) -> dict[str, Any]:
-    """The oldest questions, and a line for each place that could not be asked."""
-    inventory = switch.inventory
-    agents = (daemon for daemon in inventory.daemons.values() if daemon.role is Role.AGENT)
-    servers = dict.fromkeys(
-        name for agent in agents for name in agent.servers if not inventory.servers[name].retired
-    )
-    results = await asyncio.gather(*(_ask(switch, server) for server in (None, *servers)))
-    # This machine may be one of the servers too, and then gives its questions twice.
-    found = {
-        (one["id"], one["asked_at"]): _plain(one, result["server"])
-        for result in results
-        for one in result.get("questions", ())
-    }
-    failed = (result for result in results if not result["success"])
-    return {
-        "open": sorted(found.values(), key=lambda question: question["asked_at"])[:_MOST_QUESTIONS],
-        "lines": shown(
-            folded(Finding("NOT ASKED", Tone.WARN, one["server"], "", one["error"]) for one in failed)
-        ),
-    }
-
-
-async def answer_question(
-    switch: KillSwitch, server: str | None, question_id: Any, text: str, actor: str
-) -> str | None:
-    """Answer as `actor`. Returns why not. Its gate folder is found here, never taken from a browser."""
-    listed = await _ask(switch, server)
-    question = next((one for one in listed.get("questions", ()) if one["id"] == question_id), None)
-    if question is None:
-        return listed["error"] or "That question is not open; somebody may have answered it"
-    result = await operate(
-        "answer",
-        {"question_id": question_id, "text": text, "run": question["run"]},
-        actor=actor,
-        journal=switch.journal,
-        inventory=switch.inventory,
-        server=server,
-        user=question["user"] if server else None,
-    )
-    return None if result["success"] else str(result["error"])
-
-
-async def _ask(switch: KillSwitch, server: str | None) -> dict[str, Any]:
-    return await operate("questions", actor="serve", journal=None, inventory=switch.inventory, server=server)
-
-
-def _plain(question: dict[str, Any], server: str | None) -> dict[str, Any]:
-    """A model wrote these, so nothing in them may reorder or hide what the operator reads."""
-    texts = {
-        key: printable(" ".join(str(question[key]).split())) for key in ("session_id", "question", "context")
-    }
-    choices = [printable(choice, 200) for choice in question["choices"][:20]]
-    return {
-        "id": question["id"],
-        "server": server,
-        "asked_at": question["asked_at"],
-        "choices": choices,
-        **texts,
-    }

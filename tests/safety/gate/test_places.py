@@ -54,7 +54,7 @@ def test_a_stop_of_all_agents_leaves_trading_alone(folder):
 
 
 def test_a_user_with_no_home_has_a_folder_unless_another_has_taken_it(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path / "none"))
+    monkeypatch.setattr(os, "access", lambda path, mode, real=os.access: mode != os.W_OK and real(path, mode))
     monkeypatch.setattr(files, "HOMELESS", f"{tmp_path}/spare-")
     assert files.gate_dir() == f"{tmp_path}/spare-{os.geteuid()}"
     (tmp_path / "spare-12345").mkdir()

@@ -49,6 +49,8 @@ class Rig:
     def __init__(self, folder):
         self.folder, self.path = folder, folder / "killswitch.yaml"
         self.said, self.url, self._thread, self._children = [], None, None, []
+        self.fronts = []
+        """The addresses of proxies before it."""
         (folder / "bin").mkdir()
         for name in DAEMONS:
             (folder / "bin" / name).symlink_to(shutil.which("sleep"))

@@ -1,65 +1,25 @@
 """The page in headless Chromium, at the size of a small phone. SCREENSHOTS=folder keeps what it showed."""
 
-import os
+# ruff: noqa: F811
 import re
-import shutil
 import threading
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from killswitch.session import Session
 from tests.alerts.samples import alert, group
 from tests.fleet import needs, wait_until
+from tests.serve.web.phone import browser, look, page, tap  # noqa: F401
 from tests.serve.web.rig import EVERYONE, PHRASE, PIN, TOKENS, TRADERS
 
 pytestmark = needs("chromium")
 expect.set_options(timeout=30_000)
-
-WIDTH, HEIGHT = 360, 740
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield chromium
-        chromium.close()
-
-
-@pytest.fixture
-def page(browser, rig):
-    """Any script error, breach of the content policy or request to another address fails the test."""
-    size = {"width": WIDTH, "height": HEIGHT}
-    context = browser.new_context(viewport=size, has_touch=True, is_mobile=True, device_scale_factor=2)
-    opened, trouble = context.new_page(), []
-    opened.on("pageerror", lambda error: trouble.append(error))
-    opened.on("console", lambda said: re.search("Policy|Trusted", said.text) and trouble.append(said.text))
-    opened.on("request", lambda sent: sent.url.startswith(rig.url) or trouble.append(sent.url))
-    yield opened
-    context.close()
-    assert trouble == []
-
-
-def tap(page, name):
-    page.get_by_role("button", name=name, exact=True).tap()
-
 
 def sign_in(page, rig):
     page.goto(rig.url)
     page.get_by_label("Operator token").fill(TOKENS["ana"])
     tap(page, "Sign in")
     expect(page.locator("#daemons")).to_contain_text("watchdog")
-
-
-def look(page, name):
-    """Nothing is wider than the phone, and every control is large enough for a thumb."""
-    assert page.evaluate("() => document.documentElement.scrollWidth") <= WIDTH
-    boxes = "all => all.map(one => one.getBoundingClientRect()).map(box => [box.height, box.right])"
-    assert all(h >= 44 and right <= WIDTH for h, right in page.locator("button:visible").evaluate_all(boxes))
-    for scheme in ("light", "dark") if os.environ.get("SCREENSHOTS") else ():
-        page.emulate_media(color_scheme=scheme)
-        page.screenshot(path=f"{os.environ['SCREENSHOTS']}/{name}-{scheme}.png")
 
 
 def test_an_operator_signs_in_halts_trading_and_resumes(page, rig):

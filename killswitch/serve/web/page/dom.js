@@ -17,13 +17,18 @@ export function button(text, action) {
 }
 
 export function lines(list) {
-  return list.map(({ text, tone }) => element("p", text.startsWith(" ") ? "detail" : tone, text.trim()));
+  const line = ({ text, tone }) => element("p", text.startsWith(" ") ? "detail" : tone, text.trim());
+  return list.map((one) => (one.tone === "verbatim" ? element("p", one.tone, one.text) : line(one)));
 }
 
 // Replacing what has not changed would swallow a tap that began on it.
 export function fill(parent, children) {
-  const same = (child, at) => child.isEqualNode(parent.children[at]);
-  if (children.length !== parent.children.length || !children.every(same)) parent.replaceChildren(...children);
+  children.forEach((child, at) => {
+    const old = parent.children[at];
+    if (!old) parent.append(child);
+    else if (!child.isEqualNode(old)) old.replaceWith(child);
+  });
+  while (parent.children.length > children.length) parent.lastElementChild.remove();
 }
 
 export function ago(seconds) {

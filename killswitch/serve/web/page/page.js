@@ -2,7 +2,8 @@
 
 import { call, session } from "./api.js";
 import { $, ago } from "./dom.js";
-import { askAnswer, askHalt, askResume, close, yieldTo } from "./sheet.js";
+import { askAnswer, askHalt, askHaltOf, askResume, askRestore, close, yieldTo } from "./sheet.js";
+import { drawServers } from "./servers.js";
 import { draw, retryable } from "./view.js";
 
 // serve answers at least every two seconds.
@@ -29,6 +30,7 @@ async function poll() {
   }
   [state, heardAt] = [data, Date.now()];
   draw(state, askAnswer);
+  drawServers(state, { onHalt: (name) => askHaltOf(name), onResume: (name) => askResume(state, name) });
   yieldTo(state);
 }
 
@@ -71,10 +73,15 @@ $("sign-out").onclick = async () => {
 
 for (const one of document.querySelectorAll("[data-level]")) one.onclick = () => askHalt(+one.dataset.level, state);
 $("resume").onclick = () => askResume(state);
-$("restore-link").onclick = () => askResume(state, true);
+$("restore-tokens").onclick = askRestore;
+$("problems").onclick = () => $("problems").classList.toggle("whole");
 $("retry").onclick = () => askHalt(retryable(state).level, state, retryable(state));
 document.addEventListener("visibilitychange", show);
 setInterval(show, 250);
+
+// Browsers allow a worker only over TLS or on loopback. The page works without one.
+const ownFile = window.trustedTypes?.createPolicy("worker", { createScriptURL: () => "worker.js" });
+navigator.serviceWorker?.register(ownFile?.createScriptURL("") ?? "worker.js").catch(() => {});
 
 for (;;) {
   if (!signedOut && !document.hidden) await poll().catch(() => (failing = true));

@@ -3,11 +3,11 @@
 import { $, ago, button, element, fill, lines } from "./dom.js";
 
 const TITLES = ["No halt", "Asset halt", "Trading halt", "Agent freeze", "Full stop"];
-const MOST_HALTS = 4;
+const MOST_HALTS = 2;
 
 export function draw(state, onAnswer) {
   const when = (at) => ago(state.now - Date.parse(at) / 1000);
-  document.title = `${TITLES[state.active_level]} · ${state.inventory}`;
+  document.title = `${state.headline} · ${state.inventory}`;
   $("inventory").textContent = state.inventory;
   $("operator").textContent = state.operator;
   $("armed").textContent = `${state.armed} of ${state.servers} servers armed`;
@@ -15,29 +15,34 @@ export function draw(state, onAnswer) {
   drawLevel(state, when);
   fill($("runs"), state.runs.map(run));
   drawQuestions(state.questions, onAnswer);
-  drawFleet(state.fleet);
+  $("trouble-card").hidden = !state.fleet.trouble?.length;
+  fill($("problems"), lines(state.fleet.trouble ?? []));
   const recent = state.recent.entries?.map((entry) => past(entry, when));
   fill($("recent"), recent?.length ? recent : [note(recent ? "None in this controller's log." : "Reading the log…")]);
 }
 
 function drawLevel(state, when) {
-  const { fleet, halts, active_level: level } = state;
+  const { fleet, active_level: level } = state;
+  // A retry by someone else is another halt of the same things.
+  const halts = state.halts.filter((halt, at) => state.halts.findIndex((one) => one.subject === halt.subject) === at);
+  const revoked = fleet.tokens_revoked && "Tokens are still revoked.";
+  const approvals = state.approvals && `A resume needs ${state.approvals} approvals.`;
   const [tone, check] = verdict(state);
-  $("level").className = `banner ${tone}`;
-  $("level-title").textContent = level || fleet.current ? TITLES[level] : "Checking…";
-  $("level-check").textContent = check;
-  $("level-age").textContent = fleet.current ? `Read ${ago(fleet.age)}` : "Not read yet";
+  $("level").className = `banner ${revoked && tone === "good" ? "warn" : tone}`;
+  $("level-title").textContent = level || fleet.current ? state.headline : "Checking…";
+  $("level-check").textContent = [check, revoked, approvals].filter(Boolean).join(" ");
+  $("level-age").textContent = fleet.current ? [`Read ${ago(fleet.age)}`, fleet.holds].filter(Boolean).join("; ") : "Not read yet";
   const listed = halts.slice(0, MOST_HALTS).map((halt) =>
     element(
       "li", "",
-      `Halts ${halt.subject}${halt.reason ? `: ${halt.reason}` : ""}`,
+      element("div", "brief", `Halts ${halt.subject}${halt.reason ? `: ${halt.reason}` : ""}`),
       element("small", "", `${halt.actor || "someone unknown"}, ${when(halt.started_at)}${clock(halt.started_at)}`),
     ),
   );
   fill($("halts"), halts.length > MOST_HALTS ? [...listed, note(`and ${halts.length - MOST_HALTS} more`)] : listed);
   $("retry").hidden = !retryable(state);
   $("resume").hidden = !(level || fleet.unfinished);
-  $("restore-link").hidden = !state.has_tokens || level > 0;
+  $("restore-tokens").hidden = !revoked;
 }
 
 function verdict({ fleet, runs, active_level: level }) {
@@ -47,7 +52,8 @@ function verdict({ fleet, runs, active_level: level }) {
   if (fleet.unfinished) return ["bad", "A resume is unfinished."];
   if (!fleet.success) return ["bad", level ? "INCOMPLETE." : "Not every server answered."];
   if (level) return ["warn", "Verified on the servers."];
-  return fleet.daemons.some((one) => one.state === "unknown") ? ["", "Some daemons could not be read."] : ["good", ""];
+  if (fleet.daemons.some((one) => one.state === "unknown")) return ["", "Some daemons could not be read."];
+  return [fleet.trouble.length ? "" : "good", ""];
 }
 
 // The servers' word cannot clear a failed venue or hook, so a failed result counts until it is retried.
@@ -69,10 +75,11 @@ function run(one) {
 
 function drawQuestions(questions, onAnswer) {
   const open = questions.open ?? [];
-  $("questions-card").hidden = !open.length && !questions.lines?.length;
+  $("questions-card").hidden = !open.length;
+  $("unasked").hidden = !questions.lines?.length;
   const rows = open.map((question) => {
     const asker = element("small", "", [question.session_id, question.server].filter(Boolean).join(" on "));
-    const row = element("li", "", element("div", "", question.question, asker), button("Answer", () => onAnswer(question)));
+    const row = element("li", "", element("div", "", element("div", "brief", question.question), asker), button("Answer", () => onAnswer(question)));
     row.dataset.id = question.id;
     return row;
   });
@@ -80,19 +87,10 @@ function drawQuestions(questions, onAnswer) {
   fill($("questions-problems"), lines(questions.lines ?? []));
 }
 
-function drawFleet(fleet) {
-  fill($("problems"), lines(fleet.lines ?? []));
-  const rows = fleet.daemons?.map((daemon) => {
-    const tone = !daemon.ok || daemon.state === "unknown" ? "bad" : daemon.state === "running" ? "good" : "warn";
-    const name = element("div", "", daemon.name, element("small", "", `${daemon.role} · ${daemon.servers}`));
-    return element("li", "", name, element("span", tone, daemon.label));
-  });
-  fill($("daemons"), rows?.length ? rows : [note(rows ? "The inventory names none." : "Not known until the servers answer.")]);
-}
-
 function past(entry, when) {
-  const what = entry.event === "resume" ? "Resume" : [TITLES[entry.level], ...(entry.assets ?? [])].join(" ");
-  const who = element("small", "", `${entry.actor}, ${when(entry.at)}${entry.reason ? `: ${entry.reason}` : ""}`);
+  const kind = [entry.event === "resume" ? "Resume" : TITLES[entry.level], ...(entry.assets ?? [])].join(" ");
+  const what = element("div", "brief", entry.only?.length ? `${kind}, only ${entry.only.join(", ")}` : kind);
+  const who = element("small", "brief", `${entry.actor}, ${when(entry.at)}${entry.reason ? `: ${entry.reason}` : ""}`);
   const outcome = element("span", entry.success ? "dim" : "bad", entry.success ? "complete" : "INCOMPLETE");
   return element("li", "", element("div", "", what, who), outcome);
 }
