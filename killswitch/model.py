@@ -58,6 +58,7 @@ class Kind(StrEnum):
     ENV_FILE = "env_file"
     VENUE = "venue"
     HOOK = "hook"
+    SOURCE = "source"
 
 
 class Status(StrEnum):

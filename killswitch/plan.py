@@ -106,8 +106,18 @@ def select(inventory: Inventory, only: Sequence[str]) -> Scope:
 
 
 def scope_of(inventory: Inventory, halt: Halt) -> Scope:
-    """What a halt covers today. One made without `--only` also covers what was added since."""
-    return _scope(inventory, halt.servers, halt.only) if halt.only else select(inventory, ())
+    """What a halt covers today. One made without `--only` also covers what was added since.
+
+    One of a group covers what a source has added to that.
+    """
+    if not halt.only:
+        return select(inventory, ())
+    grouped = (name for word in halt.only if inventory.source_names for name in _group(inventory, word))
+    return _scope(inventory, [*halt.servers, *(name for name in grouped if inventory.servers[name].source)], halt.only)
+
+
+def _group(inventory: Inventory, word: str) -> Iterable[str]:
+    return inventory.servers if word == "all" else inventory.groups.get(word, ())
 
 
 def stops(halt: Halt, daemon: Daemon) -> bool:
@@ -176,6 +186,8 @@ def _left_out(inventory: Inventory, halt: Halt, scope: Scope) -> Iterator[str]:
 
 def actions(inventory: Inventory, halt: Halt, scope: Scope) -> Iterator[Step]:
     """The controller's own steps."""
+    if not halt.only or any(word == "all" or word in inventory.groups for word in halt.only):
+        yield from (Step(Kind.SOURCE, name, None, Status.PLANNED) for name in inventory.source_names)
     for name in scope.hooks:
         if inventory.hooks[name].level <= halt.level:
             yield Step(Kind.HOOK, name, None, Status.PLANNED)

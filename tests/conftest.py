@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from killswitch.gate import last_seen
+
 pytest.register_assert_rewrite("tests.fleet")
 
 from tests.fleet import Controller, Fleet, enter_sandbox, processes, require  # noqa: E402
@@ -76,6 +78,8 @@ def _private_home(tmp_path_factory):
     folder.mkdir(parents=True)
     with pytest.MonkeyPatch.context() as patch:
         _isolate(patch, folder)
+        # Or this worker would look like an agent of every gate folder that its tests have used.
+        patch.setattr(last_seen, "_MOST_HELD", 0)
         yield
     if os.path.isdir("/proc/self"):
         _end_local_watchers(tmp_path_factory.getbasetemp())

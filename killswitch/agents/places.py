@@ -83,7 +83,7 @@ class ServerGates:
         folders = {f[1]: GateFolder(*f[:2]) for name, f in said if name == "desk"}
         folders |= {f[2]: GateFolder(f[0], f[3], f[1]) for name, f in said if name == "container" and f[1].count("/") > 2}
         chosen = list(folders.values())
-        if self._server.installed:
+        if self._server.installed or self._server.has_node:
             chosen = [one for one in chosen if user in (None, one.user) and gate_dir in (None, one.gate_dir)]
         unseen, bare = ([f[0] for name, f in said if name == kind] for kind in ("unseen", "bare"))
         return Found(chosen, unseen, bare, {f[0]: f[1] for name, f in said if name == "elsewhere"})

@@ -28,12 +28,15 @@ def _put(run: Invocation, operation: str, options: dict[str, Any]) -> int:
         if name != "reason" and isinstance(value, str) and not value.strip():
             raise UsageError(f"the {name.replace('_', ' ')} is blank; is a shell variable unset?")
     place = {name: options.pop(name) for name in _PLACE}
-    inventory = run.load() if place["server"] else None
+    inventory, unasked = run.load_current() if place["server"] else (None, [])
     journal, warnings = (Journal(inventory.name), []) if inventory else _local_journal(run)
     result = run.consult(
         lambda: operate(operation, options, actor=login(), journal=journal, inventory=inventory, **place)
     )
     result["warnings"] += warnings
+    if inventory and unasked and place["server"] not in inventory.servers:
+        errors = [result["error"], *(f"source {step.name}: {step.detail}" for step in unasked)]
+        result |= {"success": False, "error": "; ".join(filter(None, errors))}
     run.report(result, _lines(run, result, place))
     return int(not result["success"])
 

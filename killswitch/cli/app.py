@@ -35,6 +35,7 @@ _MODULES = {
     "init": "init",
     "install": "install",
     "log": "log",
+    "node": "node",
     "pin": "credentials",
     "serve": "serve",
     "token": "credentials",

@@ -77,7 +77,7 @@ def drill(
     level = Level.parse(word)
     if watch is not None and not live:
         raise UsageError("--watch is for a live drill; add --live, or leave it out")
-    inventory = run.load()
+    inventory, _ = run.load_current()  # Its checks ask again, and report.
     _check_outputs([path for path in (junit, report) if path is not None], [str(inventory.path), against])
     signed = requests.signature(None, f"drill: {reason}" if reason else "drill")
     halt = requests.halt(inventory, level, assets or (["*"] if level is Level.ASSET else ()), (), signed)

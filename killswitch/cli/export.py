@@ -37,7 +37,7 @@ def export(run: Invocation, copy: str | None) -> int:
     if run.json:
         raise UsageError("--json goes with --check; the script itself is not JSON")
     # As bytes: a pattern that the locale had to respell would match nothing, and read as stopped.
-    run.outbox.put(STDOUT, _render(run.load(screen=run.stderr)))
+    run.outbox.put(STDOUT, _render(run.load_current(run.stderr)[0]))
     return run.deliver("")
 
 
@@ -51,7 +51,7 @@ def _render(inventory: Inventory) -> bytes:
 
 def _check(run: Invocation, path: str) -> int:
 
-    inventory = run.load()
+    inventory, _ = run.load_current()
     why = staleness(_read(path), inventory, _render)
     lines = [Line(f"CURRENT: {path}", Tone.GOOD)]
     if why:

@@ -55,10 +55,11 @@ def install(
         raise UsageError(f"--login {login!r} is not a user name; name one who is root or has full sudo")
     if printed is not None:
         return _print(run, printed)
-    inventory, action = run.load(), "check" if check else "remove" if remove else "install"
+    inventory, unasked = run.load_current()
+    action = "check" if check else "remove" if remove else "install"
     if not (servers := plan.select(inventory, only).servers):
         raise UsageError("that names no server; leave --only out, or name a server or a group")
-    steps = run.consult(lambda: apply(inventory, action, servers, login))
+    steps = [*run.consult(lambda: apply(inventory, action, servers, login)), *unasked]
     error = summary(steps)
     document = {"action": action, "success": not error, "error": error, "steps": [s.to_dict() for s in steps]}
     if not check:
@@ -80,7 +81,7 @@ def _advice(inventory: Inventory, servers: Sequence[str]) -> Iterator[Line]:
 
 
 def _verdict(action: str, steps: Sequence[Step]) -> Line:
-    if failed := [step.server or "" for step in steps if not step.ok]:
+    if failed := [step.server or step.name for step in steps if not step.ok]:
         return Line(f"NOT {_VERDICTS[action]}: {names(failed, limit=6)}", Tone.BAD)
     changed = sum(step.status is Status.DONE for step in steps)
     tally = "" if action == "check" else f", {changed} changed"
@@ -88,7 +89,7 @@ def _verdict(action: str, steps: Sequence[Step]) -> Line:
 
 
 def _print(run: Invocation, name: str) -> int:
-    inventory = run.load(screen=run.stderr)
+    inventory, _ = run.load_current(run.stderr)
     if name not in inventory.servers:
         near = plan.nearest(name, inventory.servers)
         raise UsageError(

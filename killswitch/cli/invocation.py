@@ -70,6 +70,15 @@ class Invocation:
         self.introduce(inventory.name, str(inventory.path), shadowed, stale, screen)
         return inventory
 
+    def load_current(self, screen: Screen | None = None) -> "tuple[Inventory, list[Step]]":
+        """`load`, with the servers that the sources list now, and what is wrong with those."""
+        inventory = self.load(screen=screen)
+        if not inventory.source_names:
+            return inventory, []
+        from killswitch import sources
+
+        return self.drive(lambda interrupt: unless(interrupt, sources.refresh(sources.remembered(inventory))))
+
     def introduce(
         self,
         name: str,

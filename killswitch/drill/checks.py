@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from killswitch import plan
+from killswitch import plan, sources
 from killswitch.actions import hooks, registries
 from killswitch.actions.venues.controller import Venues
 from killswitch.drill.result import Timeline, check, note_start
@@ -45,6 +45,7 @@ async def run(context: Context, halt: Halt, pin: str | None, timeline: Timeline)
     timeline.warnings += planned.warnings
     for step in (
         *planned.faults,
+        *sources.faults(inventory),
         *check_not_empty(inventory),
         *check_notifiers(inventory),
         *check_signers(inventory),
@@ -76,6 +77,8 @@ async def _actions(context: Context, actions: Sequence[Step], timeline: Timeline
     async def rehearse(step: Step) -> Step:
         if step.kind is Kind.VENUE:
             return await venues.rehearse(inventory.venues[step.name])
+        if step.kind is Kind.SOURCE:
+            return (await sources.ask(inventory, step.name, context.fleet))[0]
         if step.kind is Kind.REGISTRY:
             return await registries.rehearse(inventory.registries[step.name], inventory, context.fleet)
         return check_hook(inventory, step.name)
@@ -228,7 +231,7 @@ def _login(server: Server, outcome: Outcome) -> Step:
     users = [event.padded(1)[0] for event in outcome.events if event.name == "login"]
     if not users:
         return Step(Kind.RECORD, LOGIN, server.name, Status.UNKNOWN, detail=_with_remedy(outcome.error))
-    back = "it is marked as retired, but it answers; remove `retired`" if server.retired else ""
+    back = "it is marked as retired, but it answers; remove `retired`" if server.retired and not server.source else ""
     return check(LOGIN, server.name, "", f"as {users[0]}", back)
 
 

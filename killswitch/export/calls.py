@@ -25,6 +25,7 @@ _ESCAPES = str.maketrans({"%": "%25", "\n": "%0A", "\t": "%09"})
 _CASED_BELOW = 0x20000
 _BEYOND = {
     Kind.VENUE: ("venues", "cancel the open orders at"),
+    Kind.SOURCE: ("sources", "halt any new servers of the source"),
     Kind.HOOK: ("hooks", "run the hook"),
     Kind.REGISTRY: ("tokens", "revoke the tokens in"),
 }

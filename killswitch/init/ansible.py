@@ -135,6 +135,28 @@ class Imported(NamedTuple):
 def read(path: str | os.PathLike[str]) -> Imported:
     """The servers of the Ansible inventory at `path`. Raises InventoryError."""
     hosts, notes, reader = _hosts(Path(path), Inventory(name="").child_environment())
+    servers, left_out = _entries(hosts)
+    notes += left_out
+    with errors_in(Path(path)):
+        if not servers:
+            raise ValueError("; ".join(["it has no host that SSH reaches", *notes[:3], "add one"]))
+    return Imported(servers, notes, reader)
+
+
+def from_listing(text: str) -> tuple[dict[str, Entry], list[str]]:
+    """The servers in what `ansible-inventory --list` has printed, and the hosts that cannot be one."""
+    graph = AnsibleInventory()
+    read_tree(json.loads(text, object_hook=_unwrapped), graph)
+    hosts = list(graph.resolved())
+    servers, _ = _entries(hosts)
+    return servers, [host.name for host in hosts if host.name not in servers]
+
+
+def _unwrapped(one: dict[str, object]) -> object:
+    return one.get("__ansible_unsafe", one)
+
+
+def _entries(hosts: list[AnsibleHost]) -> tuple[dict[str, Entry], list[str]]:
     dropped = _unusable_groups(hosts)
     servers: dict[str, Entry] = {}
     reasons = []
@@ -146,12 +168,7 @@ def read(path: str | os.PathLike[str]) -> Imported:
         if not obstacle:
             entry = {**settings.entry, "groups": [group for group in host.groups if group not in dropped]}
             servers[host.name] = {k: v for k, v in entry.items() if v and (k, v) != ("address", host.name)}
-    notes += [f"the group {group}: {why}" for group, why in dropped.items()]
-    notes += by_reason(reasons)
-    with errors_in(Path(path)):
-        if not servers:
-            raise ValueError("; ".join(["it has no host that SSH reaches", *notes[:3], "add one"]))
-    return Imported(servers, notes, reader)
+    return servers, [*(f"the group {group}: {why}" for group, why in dropped.items()), *by_reason(reasons)]
 
 
 def unknown_hosts(path: str | os.PathLike[str], inventory: Inventory) -> tuple[list[str], list[str]]:
@@ -256,7 +273,7 @@ def _ask_ansible(path: Path, environment: Mapping[str, str]) -> AnsibleInventory
             timeout=_TIMEOUT,
             check=True,
         )
-        read_tree(json.loads(done.stdout, object_hook=lambda one: one.get("__ansible_unsafe", one)), graph)
+        read_tree(json.loads(done.stdout, object_hook=_unwrapped), graph)
     except subprocess.CalledProcessError as error:
         raise _AnsibleFailed(f"exit {error.returncode}") from None
     except subprocess.TimeoutExpired:

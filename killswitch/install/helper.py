@@ -65,6 +65,7 @@ _DROP_IN = """[Service]
 ExecStartPost=-{path} --cut
 ExecReload=-{path} --cut
 """
+_MAIN = 'helper_main "$@"'
 _HALT_VARIABLES = {
     "HALT_ID": "halt",
     "LEVEL": "level",
@@ -90,6 +91,11 @@ class Helper:
         path = self.context.inventory.helper
         text = f"{_HEAD.format(stamp=self.stamp(), path=path)}{self._body(held)}\n"
         return {path: f"{text}# sha256 {hashlib.sha256(to_bytes(text)).hexdigest()}\n", **self._units()}
+
+    def for_folder(self, path: str) -> str:
+        """The text of one at `path` that needs no root, for a node that only keeps a folder of records."""
+        body = self._body(()).removesuffix(_MAIN)
+        return f"\n# stamp folder\n{body}{assign(helper_path=path, helper_stamp='folder', helper_site='')}\n{_MAIN}\n"
 
     def install_call(self, held: Sequence[Target] = ()) -> str:
         """A call of installer.sh."""
@@ -154,7 +160,7 @@ class Helper:
             facts,
             approvals.settings(inventory),
             *(_function(name, job) for name, job in written.items()),
-            'helper_main "$@"',
+            _MAIN,
         ]
         return "\n".join(parts)
 

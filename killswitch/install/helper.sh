@@ -99,7 +99,7 @@ helper_halt() {
     esac
     helper_is_own "$rq_halt" && helper_choose "halt$rq_level" || return
     "helper_job_halt$rq_level"
-    [ "$rq_site" = "$helper_site" ] || ks_emit outdated
+    [ "$rq_site" = "${helper_site:-$rq_site}" ] || ks_emit outdated
 }
 
 helper_is_own() {
@@ -109,7 +109,7 @@ helper_is_own() {
 }
 
 helper_rehearse() {
-    [ "$rq_site" = "$helper_site" ] || ks_emit flaw folder 'its helper is of another version of the inventory; run killswitch install'
+    [ "$rq_site" = "${helper_site:-$rq_site}" ] || ks_emit flaw folder 'its helper is of another version of the inventory; run killswitch install'
     helper_choose rehearse && helper_job_rehearse
 }
 

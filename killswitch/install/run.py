@@ -55,10 +55,10 @@ def vet(helper: Helper) -> None:
 
 def _way_in(server: Server, action: str, login: str | None) -> Server:
     """Only a check can go through the helper itself."""
-    if action == "check" and server.installed and not login:
+    if action == "check" and (server.installed or server.has_node) and not login:
         return server
-    user = login or server.user
-    return replace(server, installed=False, user=user, sudo=user != "root" if user else server.sudo)
+    user, transport = login or server.user, "auto" if server.transport == "nats" else server.transport
+    return replace(server, installed=False, node=False, transport=transport, user=user, sudo=user != "root" if user else server.sudo)
 
 
 async def _install(helper: Helper, way: Server) -> Step:

@@ -53,6 +53,19 @@ class Secret:
         return "<secret>"
 
 
+class Selection(tuple[str, ...]):
+    """Servers, with the words that chose them, so that they can be chosen again among a source's."""
+
+    words: tuple[str, ...]
+
+    @classmethod
+    def of(cls, words: tuple[str, ...], servers: Iterable[str]) -> "Selection":
+        """Each server once."""
+        selection = cls(dict.fromkeys(servers))
+        selection.words = words
+        return selection
+
+
 class Section:
     """A mapping in the file."""
 

@@ -20,7 +20,7 @@ from killswitch.inventory.errors import (
     quoted,
     suggest,
 )
-from killswitch.inventory.fields import boolean
+from killswitch.inventory.fields import Selection, boolean
 from killswitch.inventory.sections.servers import is_address
 from killswitch.inventory.yaml_tree import Items, Node, Pairs, Text, child, line_of
 from killswitch.text import count
@@ -44,6 +44,12 @@ class DefinedNames:
         self._steps = self._named = self._ranged = self._members = self._misses = 0
         for key, entry in _entries(tree, "servers"):
             self._add(key, entry)
+        self.is_open = bool(list(_entries(tree, "sources")) or isinstance(child(tree, "nats"), Pairs))
+        """A source may bring servers and groups that the file does not name."""
+        for key, entry in _entries(tree, "sources"):
+            self._join([], entry, ("sources", str(key)))
+        if nats := child(tree, "nats"):
+            self._join([], nats, ("nats",))
         self._check_groups()
         self.spend(len(self.servers) + len(self.others), 0)
 
@@ -51,7 +57,8 @@ class DefinedNames:
         """The servers that these names stand for, each once. Every name must have passed `server_set`."""
         if names not in self._selections:
             chosen = (server for name in dict.fromkeys(names) for server in self._stands_for(name))
-            self._selections[names] = tuple(dict.fromkeys(chosen))
+            known = (server for server in chosen if server in self.servers)
+            self._selections[names] = Selection.of(names, known) if self.is_open else tuple(dict.fromkeys(known))
         return self._selections[names]
 
     def spend(self, steps: int, line: int) -> None:
@@ -62,13 +69,13 @@ class DefinedNames:
 
     def server_set(self, name: str) -> str:
         """Check a server, a group, a range or `all`."""
-        if name in self.servers or name in self.groups or (name.lower() == "all" and self.servers):
+        if name in self.servers or name in self.groups or (name.lower() == "all" and (self.servers or self.is_open)):
             return name
         self._ranged += ranges.size(name)
         if self._ranged > MAX_STEPS:
             raise FatalProblem(0, TOO_MANY_STEPS)
         for server in ranges.expand(name):
-            if server not in self.servers:
+            if server not in self.servers and not self.is_open:
                 raise self._unknown(server, "server or group", self.servers, self.groups)
         return name
 

@@ -25,6 +25,7 @@ from killswitch.inventory.sections.actions import EnvFile, Hook, Registry, Venue
 from killswitch.inventory.sections.daemons import Daemon
 from killswitch.inventory.sections.serve import Alerts, Notifier, Serve
 from killswitch.inventory.sections.servers import Server, SshSettings
+from killswitch.inventory.sections.sources import NODES, Nats, Source
 from killswitch.model import Level
 
 PIN_VARIABLE = "KILLSWITCH_PIN"
@@ -103,6 +104,10 @@ class Inventory(Section):
     ssh: SshSettings = field(default_factory=SshSettings)
     servers: dict[str, Server] = field(default_factory=dict)
     """The machines, by name."""
+    sources: dict[str, Source] = field(default_factory=dict)
+    """Commands that list more of them, by name."""
+    nats: Nats | None = None
+    """The broker, for servers that run `killswitch node`."""
     daemons: dict[str, Daemon] = field(default_factory=dict)
     """What runs on them, by name."""
     registries: Annotated[dict[str, Registry], OR_NONE] = field(default_factory=dict)
@@ -124,6 +129,17 @@ class Inventory(Section):
     registries_declared: Annotated[bool, DERIVED] = False
     secret_names: Annotated[frozenset[str], DERIVED] = frozenset({PIN_VARIABLE})
     warnings: Annotated[tuple[str, ...], DERIVED] = ()
+
+    def problems(self) -> Iterator[Finding]:
+        if not self.nats and any(one.node or one.transport == "nats" for one in (self.ssh, *self.servers.values())):
+            yield "servers", "a server has a node, but no broker is named; add `nats`"
+        if NODES in self.sources:
+            yield ("sources", NODES), "that name stands for the nodes; choose another"
+
+    @property
+    def source_names(self) -> list[str]:
+        """The sources, and the nodes if there can be any."""
+        return [*self.sources, *[NODES] * bool(self.nats)]
 
     def cautions(self) -> Iterator[Finding]:
         if not self.daemons:

@@ -217,7 +217,7 @@ def _targets(daemon: Daemon) -> list[tuple[str, ...]]:
 def _machines(daemon: Daemon, inventory: Inventory) -> dict[object, str]:
     """Where it runs. Two names may lead to one machine, and every server's kubectl to one cluster."""
     if isinstance(daemon.manager, Kubernetes):
-        return {"cluster": daemon.servers[0]}
+        return dict.fromkeys(["cluster"], daemon.servers[0]) if daemon.servers else {}
     servers = (inventory.servers[name] for name in daemon.servers)
     return {
         "here" if one.local else (one.address.lower(), one.port or 22, one.jump): one.name for one in servers

@@ -28,7 +28,7 @@ class ServerSession:
     """
 
     def __init__(self, shell: Shell, installed: bool = False) -> None:
-        self.shell, self._installed = shell, installed
+        self.shell, self._installed = shell, installed or shell.is_helper
         self._loaded: set[str] = set()
         self._functions: dict[str, str] = {}
         self._jobs: dict[str, asyncio.Queue[Event | None]] = {}
@@ -134,19 +134,24 @@ class Fleet:
 
     def __init__(self, inventory: Inventory, servers: int, lasting: bool = False) -> None:
         self._connector = Connector(inventory, servers, lasting=lasting)
-        self._sessions: dict[str, asyncio.Task[ServerSession | Unreachable]] = {}
-        self._users: Counter[str] = Counter()
+        self._sessions: dict[object, asyncio.Task[ServerSession | Unreachable]] = {}
+        self._users: Counter[object] = Counter()
+        self._servers = inventory.servers
+
+    async def roll_call(self) -> dict[str, list[str]]:
+        """The groups of each node that answers and is no server yet. Raises Unreachable."""
+        return await self._connector.nodes.roll_call(self._servers)
 
     @contextlib.asynccontextmanager
     async def keep(self, server: Server) -> AsyncIterator[None]:
         """Let the jobs that run meanwhile share one connection."""
-        self._users[server.name] += 1
+        self._users[server.place] += 1
         try:
             yield
         finally:
-            self._users[server.name] -= 1
-            if not self._users[server.name]:
-                self._drop(server.name)
+            self._users[server.place] -= 1
+            if not self._users[server.place]:
+                self._drop(server.place)
 
     @contextlib.asynccontextmanager
     async def keep_all(self, servers: Iterable[Server]) -> AsyncIterator[None]:
@@ -171,18 +176,18 @@ class Fleet:
 
     async def connect(self, server: Server, timeout: float) -> ServerSession:
         """The server's session, which lasts while someone keeps it. Raises Unreachable."""
-        if server.name not in self._sessions or _is_over(self._sessions[server.name]):
-            self._drop(server.name)
-            self._sessions[server.name] = asyncio.create_task(self._open(server, timeout))
-        opened = await asyncio.shield(self._sessions[server.name])
+        if server.place not in self._sessions or _is_over(self._sessions[server.place]):
+            self._drop(server.place)
+            self._sessions[server.place] = asyncio.create_task(self._open(server, timeout))
+        opened = await asyncio.shield(self._sessions[server.place])
         if isinstance(opened, Unreachable):
             raise opened
         return opened
 
     def close(self) -> None:
         """Hang up on every server. Jobs that have arrived carry on."""
-        for name in list(self._sessions):
-            self._drop(name)
+        for place in list(self._sessions):
+            self._drop(place)
         self._connector.close()
 
     async def _attempt(self, server: Server, job: Job, take: Callable[[Event], None]) -> str:
@@ -202,7 +207,7 @@ class Fleet:
                 except ConnectionLost as error:
                     cut, left = f"lost {server.name} part-way ({error})", max(deadline.due - clock(), 0.1)
             except Unreachable as error:
-                return f"{cut}; {error}" if cut else str(error)
+                return f"{cut}; {error}" if cut and server.transport != "nats" else str(error)
         return cut
 
     async def _open(self, server: Server, timeout: float) -> ServerSession | Unreachable:
@@ -211,8 +216,8 @@ class Fleet:
         except Unreachable as error:
             return error
 
-    def _drop(self, name: str) -> None:
-        opening = self._sessions.pop(name, None)
+    def _drop(self, place: object) -> None:
+        opening = self._sessions.pop(place, None)
         if opening and not opening.cancel() and (session := _session(opening)):
             session.close()
 

@@ -31,6 +31,7 @@ _PLANS = {
     Kind.REGISTRY: ("Revoke tokens in", "Restore tokens in"),
     Kind.ENV_FILE: ("Lock", "Unlock"),
     Kind.HOOK: ("Run hook", "Undo hook"),
+    Kind.SOURCE: ("Halt any new servers of the source", "Ask"),
     Kind.RECORD: ("Close the gates on", "Release the halt on"),
 }
 _TOTALS = {

@@ -82,7 +82,7 @@ class LookAhead:
     async def _refresh(self, server: Server, session: ServerSession) -> int:
         """Returns the processor time that this took there, in hundredths of a second."""
         outcomes = []
-        if both := jobs.look_jobs(self._context.site(server)):
+        if not session.shell.is_helper and (both := jobs.look_jobs(self._context.site(server))):
             check, look = both
             outcomes.append(await self._fleet.ask(server, check))
             if _said(outcomes[0], "stale"):

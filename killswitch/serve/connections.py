@@ -6,6 +6,8 @@ import functools
 import gc
 import random
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from killswitch.inventory import Inventory, Server
 from killswitch.remote import Event, Fleet, Job, Outcome
@@ -16,6 +18,9 @@ from killswitch.serve.enforce import Log
 from killswitch.serve.runs import Serving, Tasks
 from killswitch.serve.second_pass import SecondPass
 from killswitch.transport import Connector, Shell, Unreachable
+
+if TYPE_CHECKING:
+    from killswitch.transport.nodes import Nodes
 
 Dial = Callable[[float], Awaitable[Shell]]
 
@@ -36,6 +41,7 @@ class _WatchedShell(Shell):
 
     def __init__(self, shell: Shell, on_output: Callable[[], None]) -> None:
         self._shell, self._on_output, self.started = shell, on_output, shell.started
+        self.is_helper = shell.is_helper
 
     def write(self, data: bytes) -> None:
         self._shell.write(data)
@@ -219,6 +225,10 @@ _BUSY = 1.0
 _ROUTINE_ANSWER = 2.0
 
 
+def _way(server: Server) -> Server:
+    return replace(server, retired=None, groups=())
+
+
 class KeptFleet(Fleet):
     """A job runs on the kept connection. Without one, it connects as a cold command would.
 
@@ -227,21 +237,39 @@ class KeptFleet(Fleet):
 
     def __init__(self, inventory: Inventory, on_change: Callable[[str], None]) -> None:
         super().__init__(inventory, len(inventory.servers), lasting=True)
-        self._servers = inventory.servers
-        self._keeper = Connector(inventory, len(inventory.servers), lasting=True)
+        self._on_change = on_change
         self._loop = asyncio.get_running_loop()
         self._owing: dict[KeptConnection, float] = {}
         self._audit: asyncio.TimerHandle | None = None
         self._second_pass = SecondPass()
-        self.links = {
-            name: KeptConnection(
-                functools.partial(self._keeper.open, server),
-                inventory.timing.deadline,
-                functools.partial(on_change, name),
-                server.installed,
-            )
-            for name, server in inventory.servers.items()
-        }
+        self._keepers: dict[str, Connector] = {}
+        self.links: dict[str, KeptConnection] = {}
+        self.follow(inventory)
+
+    @property
+    def nodes(self) -> "Nodes":
+        """The way to the servers that have a node."""
+        return self._connector.nodes
+
+    def follow(self, inventory: Inventory) -> None:
+        """Have a link for each of its servers. Those that have not changed keep theirs."""
+        earlier, self._servers = self._servers, inventory.servers
+        keeper, unused = Connector(inventory, len(inventory.servers), lasting=True), set(self._keepers.values())
+        same = {n for n in self.links if n in self._servers and _way(self._servers[n]) == _way(earlier[n])}
+        self._keepers = {name: self._keepers[name] if name in same else keeper for name in self._servers}
+        self.links = {name: self.links[name] if name in same else self._link(inventory, name) for name in self._servers}
+        for connector in (unused | {keeper}) - set(self._keepers.values()):
+            connector.close()
+
+    def _link(self, inventory: Inventory, name: str) -> KeptConnection:
+        server, deadline = inventory.servers[name], inventory.timing.deadline
+        dial = functools.partial(self._keepers[name].open, server)
+        return KeptConnection(dial, deadline, functools.partial(self._on_change, name), server.installed)
+
+    def _trusted(self, server: Server) -> ServerSession | None:
+        """A halt may have heard of a server from its source before `serve` has."""
+        known = self._servers.get(server.name)
+        return self.links[server.name].trusted if known and known.place == server.place else None
 
     @property
     def armed(self) -> list[str]:
@@ -265,7 +293,7 @@ class KeptFleet(Fleet):
 
     async def run(self, server: Server, job: Job, on_event: Callable[[Event], None] | None = None) -> Outcome:
         """A halt on a kept connection has two passes."""
-        if not (job.urgent and (session := self.links[server.name].trusted)):
+        if not (job.urgent and (session := self._trusted(server))):
             return await super().run(server, job, on_event)
 
         def take(event: Event) -> None:
@@ -278,9 +306,9 @@ class KeptFleet(Fleet):
 
     async def connect(self, server: Server, timeout: float) -> ServerSession:
         """The kept session, which is replaced if it does not answer soon."""
-        link = self.links[server.name]
-        if not (session := link.trusted):
+        if not (session := self._trusted(server)):
             return await super().connect(server, timeout)
+        link = self.links[server.name]
         if self._owing.get(link, 0.0) <= link.heard:
             self._owing[link] = self._loop.time()
         self._audit = self._audit or self._loop.call_later(_ANSWER, self._find_the_silent)
@@ -305,7 +333,8 @@ class KeptFleet(Fleet):
     def close(self) -> None:
         """Hang up on every server."""
         super().close()
-        self._keeper.close()
+        for keeper in set(self._keepers.values()):
+            keeper.close()
 
     def _find_the_silent(self) -> None:
         now, owing = self._loop.time(), self._owing
@@ -331,17 +360,22 @@ class Connections:
         self._service, self._log = service, log
         self._changed = asyncio.Event()
         self.fleet = KeptFleet(inventory, lambda _: self._changed.set())
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: dict[object, asyncio.Task[None]] = {}
 
     def start(self, tasks: Tasks) -> None:
-        """Begin to connect, unless that has begun."""
-        if not self._tasks:
-            keepers = (link.keep() for link in self.fleet.links.values())
-            self._tasks = [tasks.spawn(work) for work in (*keepers, self._tell())]
+        """Keep each link of the fleet, and no other."""
+        links = set(self.fleet.links.values())
+        for gone in self._tasks.keys() - links - {self}:
+            self._tasks.pop(gone).cancel()
+        for link in (link for link in self.fleet.links.values() if link not in self._tasks):
+            self._tasks[link] = tasks.spawn(link.keep())
+        if self not in self._tasks:
+            self._tasks[self] = tasks.spawn(self._tell())
+        self._changed.set()
 
     def close(self) -> None:
         """Hang up."""
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
         self.fleet.close()
 
@@ -350,11 +384,14 @@ class Connections:
             await link.tried.wait()
         _settle_memory()
         told: list[str] | None = None
+        total = 0
         while True:
             self._changed.clear()
-            if (unarmed := self.fleet.unarmed) != told:
-                self._say(sorted({*unarmed} - {*(told or ())}), sorted({*(told or ())} - {*unarmed}))
-                told = unarmed
+            unarmed = [name for name in self.fleet.unarmed if self.fleet.links[name].tried.is_set()]
+            if (unarmed, len(unarmed) + len(self.fleet.armed)) != (told, total):
+                back = {*(told or ())}.intersection(self.fleet.armed)
+                self._say(sorted({*unarmed} - {*(told or ())}), sorted(back))
+                told, total = unarmed, len(unarmed) + len(self.fleet.armed)
             await self._changed.wait()
             await asyncio.sleep(_GATHER)
 

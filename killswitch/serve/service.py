@@ -7,7 +7,7 @@ import importlib
 import os
 from collections.abc import Awaitable, Callable
 
-from killswitch import notify
+from killswitch import notify, sources
 from killswitch.actions.venues.controller import Venues
 from killswitch.inventory import Inventory, load
 from killswitch.journal import Journal
@@ -18,6 +18,7 @@ from killswitch.report.result import verdict
 from killswitch.serve.ahead import LookAhead
 from killswitch.serve.connections import Connections, KeptFleet
 from killswitch.serve.enforce import Enforcer
+from killswitch.serve.follow import Follower
 from killswitch.serve.lease import Leases
 from killswitch.serve.runs import Activity, Tasks
 from killswitch.serve.socket_server import SocketServer
@@ -79,8 +80,10 @@ class Service:
             self._runtime.start()
             self.tasks.spawn(self._watchdog.run())
             watching = self.tasks.spawn(self._watch(reload))
+            following = self.tasks.spawn(Follower(self._current, self._take_servers, self.log).run())
             await stop.wait()
             watching.cancel()
+            following.cancel()
             await self._wind_down()
         finally:
             self._socket.close()
@@ -158,11 +161,19 @@ class Service:
             except Exception as error:
                 self.log("reload_failed", f"kept the inventory as it was: {' '.join(str(error).split())}")
 
-    async def _reload(self, inventory: Inventory) -> None:
+    def _current(self) -> tuple[Context, KeptFleet]:
+        return self._runtime.context, self.fleet
+
+    def _take_servers(self, inventory: Inventory) -> None:
+        """Go on with this inventory, or with the same one and its sources' latest lists."""
         old = self._runtime
         self._runtime = Runtime(self, inventory, old)
         self.tasks.spawn(old.give_way(self._runtime), vital=True)
         self._runtime.start()
+
+    async def _reload(self, inventory: Inventory) -> None:
+        old = self._runtime
+        self._take_servers(inventory)
         self.log("reloaded", f"reloaded {inventory.path}")
         if web.needs_rebind(old.switch.inventory, inventory):
             try:
@@ -191,26 +202,29 @@ class Runtime:
     """
 
     def __init__(self, service: Service, inventory: Inventory, earlier: "Runtime | None" = None) -> None:
+        inventory = sources.remembered(inventory)
         self._service, self._inventory = service, inventory
-        if earlier and _same_servers(earlier._inventory, inventory):
+        same_file = earlier if earlier and earlier._inventory.digest == inventory.digest else None
+        if earlier and (same_file or _same_servers(earlier._inventory, inventory)):
             self._connections: Connections = earlier._connections
+            self._connections.fleet.follow(inventory)
         else:
             self._connections = Connections(inventory, service, service.log)
         self.fleet = self._connections.fleet
-        self._venues = Venues(inventory) if inventory.venues else None
+        self._venues: Venues | None = same_file._venues if same_file else Venues(inventory) if inventory.venues else None
         self.switch = KillSwitch(inventory, fleet=self.fleet, venues=self._venues, announce=service.announce)
-        self._context = Context(inventory, self.switch.journal, self.fleet)
+        self.context = Context(inventory, self.switch.journal, self.fleet)
         self.journal = Journal(inventory.name)
         """For the entries of `serve` itself, so that it never takes a halt's warnings."""
-        self.ahead = LookAhead(self._context, self.fleet, service.say)
-        self.enforcer = Enforcer(self._context, self.fleet, self._venues, service.log, self.ahead.hurry)
-        self._leases = Leases(self._context, self.fleet, _controller(inventory), service.log)
+        self.ahead = LookAhead(self.context, self.fleet, service.say)
+        self.enforcer = Enforcer(self.context, self.fleet, self._venues, service.log, self.ahead.hurry)
+        self._leases = Leases(self.context, self.fleet, _controller(inventory), service.log)
         self._duties: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
         """Arm the servers and the venues."""
         for name, link in self.fleet.links.items():
-            link.needs = jobs.preload(self._context.site(self._inventory.servers[name]))
+            link.needs = jobs.preload(self.context.site(self._inventory.servers[name]))
             link.deadline = self._inventory.timing.deadline
             if link.session:
                 link.session.load(link.needs)
@@ -242,6 +256,7 @@ class Runtime:
             while any(run.ended is None for run in runs) and asyncio.get_running_loop().time() < give_up:
                 await asyncio.sleep(0.2)
         finally:
+            self._venues = None if self._venues is successor._venues else self._venues
             await self.close(hang_up=successor._connections is not self._connections)
 
     async def close(self, *, hang_up: bool = True) -> None:
@@ -286,7 +301,7 @@ def _controller(inventory: Inventory) -> str:
 
 def _same_servers(old: Inventory, new: Inventory) -> bool:
     """A local shell and `ssh` inherit an environment from which the secrets were taken."""
-    return (old.servers, old.secret_names) == (new.servers, new.secret_names)
+    return (old.servers, old.secret_names, old.nats, old.name) == (new.servers, new.secret_names, new.nats, new.name)
 
 
 _Mark = tuple[int, ...] | None

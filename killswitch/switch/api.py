@@ -68,7 +68,7 @@ class KillSwitch:
         venues: "Venues | None" = None,
         announce: Announce | None = None,
     ) -> None:
-        self.inventory = inventory
+        self.inventory = _remembered(inventory)
         self.journal = Journal(inventory.name)
         self._fleet, self._venues, self._announce = fleet, venues, announce
 
@@ -119,7 +119,9 @@ class KillSwitch:
         `on_accept` gets the halt, and whether it was journaled, just before the first signal.
         Once `interrupt` is set, the result says what is known so far.
         """
-        table = StepTable(on_step)
+        table, only = StepTable(on_step), requests.names(only)
+        if not {*only} <= {*self.inventory.servers, *self.inventory.groups, *self.inventory.venues, *self.inventory.registries, *self.inventory.hooks, "all"}:
+            await self._refresh()  # Only a source can tell what that name stands for.
         halt = requests.halt(self.inventory, level, assets, only, requests.signature(actor, reason), halt_id)
         planned = plan.make(self.inventory, halt)
         with self._context(len(planned.servers), interrupt) as context:
@@ -175,6 +177,7 @@ class KillSwitch:
             skip_missed,
             began,
         )
+        unasked = await self._refresh()
         # A start can take long, so a resume never uses the connections that are kept for halts.
         with self._context(len(self.inventory.servers), interrupt, kept=False) as context:
             async with context.fleet.keep_all(self.inventory.servers.values()):
@@ -186,6 +189,7 @@ class KillSwitch:
                     refusal = None if dry_run else resuming.tally.refusal
                 if not refusal:
                     resuming.plan()
+                    context.warnings += [f"source {step.name}: {step.detail}" for step in unasked]
                 if dry_run or refusal:
                     result = _resume_result(self.inventory, resuming, table)
                     return await _conclude(context, _not_started(result, refusal))
@@ -210,6 +214,7 @@ class KillSwitch:
 
         if not self.inventory.approvals:
             raise UsageError("this inventory has no `approvals`, so a resume needs none")
+        await self._refresh()
         signed, table = requests.signature(None, reason), StepTable()
         request = ResumeRequest(signed, ids=None if ids is None else frozenset(requests.names(ids)))
         with self._context(len(self.inventory.servers), kept=False) as context:
@@ -239,16 +244,23 @@ class KillSwitch:
         """Ask the servers which halts are active, and what each daemon is really doing."""
         from killswitch.switch.status import status
 
+        unasked = await self._refresh()
         with self._context(len(self.inventory.servers)) as context:
             found = await status(context, requests.names(only))
+            if found.active_level:
+                found = replace(found, problems=(*found.problems, *unasked))
+            else:
+                context.warnings += [f"source {step.name}: {step.detail}" for step in unasked]
             return replace(found, warnings=context.all_warnings())
 
     async def history_async(self, halt_id: str | None = None) -> tuple[list[dict[str, Any]], list[Step]]:
         """The servers' timeline of every halt or of one, and a step for each server that is missing."""
         from killswitch.switch.history import history
 
+        unasked = await self._refresh()
         with self._context(len(self.inventory.servers)) as context:
-            return await history(context, halt_id)
+            entries, problems = await history(context, halt_id)
+        return entries, [*problems, *unasked]
 
     async def verify_log_async(self) -> "heads.Verification":
         """Check this controller's audit log against its own hashes, and against the heads on the servers."""
@@ -260,6 +272,17 @@ class KillSwitch:
     approve = _blocking(approve_async)
     status = _blocking(status_async)
     history = _blocking(history_async)
+
+    async def _refresh(self) -> list[Step]:
+        """Ask the sources, and return what is wrong. `serve` asks by itself, so its last answers do."""
+        if not self.inventory.source_names:
+            return []
+        from killswitch import sources
+
+        if self._fleet:
+            return sources.last_faults(self.inventory)
+        self.inventory, unasked = await sources.refresh(self.inventory)
+        return unasked
 
     @contextlib.contextmanager
     def _context(
@@ -293,13 +316,15 @@ class KillSwitch:
             if venues and not self._venues:
                 with contextlib.suppress(Exception):
                     await venues.close()
+        if not self._fleet:
+            self.inventory = context.inventory
         # After an interrupt the servers are not waited for, and so count as having no result.
         reached = {} if context.interrupted else halting.folders
         await completion.complete(context, halting.halt, table.steps, reached, active)
         await seen.explain(context, table)
         memory = await context.ask_journal(lambda j: JournalState(j.active(), j.released()), JournalState())
         view = await reconcile(context, replace(memory, active=[*memory.active, halt]), halting.folders)
-        witnesses = [one.server.name for one in planned.servers if one.server.name in reached]
+        witnesses = [name for name in context.inventory.servers if name in reached]
         return await _conclude(
             context, _halt_result(halt, planned, table, view.level), self._announce, witnesses
         )
@@ -310,6 +335,14 @@ class KillSwitch:
         return await _conclude(
             context, _resume_result(self.inventory, resuming, table), self._announce, witnesses
         )
+
+
+def _remembered(inventory: Inventory) -> Inventory:
+    if not inventory.source_names:
+        return inventory
+    from killswitch import sources
+
+    return sources.remembered(inventory)
 
 
 async def _unstarted(

@@ -61,6 +61,12 @@ class Context:
         """Whether the run has been told to end."""
         return self.interrupt.is_set() or self._cancelled.is_set()
 
+    def widen(self, inventory: Inventory) -> None:
+        """Go on with the same inventory, as a source's answer has made it."""
+        self.inventory = inventory
+        for derived in ("layout", "_placed"):
+            vars(self).pop(derived, None)
+
     def site(self, server: Server) -> Site:
         """What every job on this server is told."""
         env_files = self.layout.env_files.get(server.name, ())

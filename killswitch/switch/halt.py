@@ -15,7 +15,7 @@ from killswitch.remote.state import Fact, StateFolder, encode_record, read_folde
 from killswitch.remote.targets import Target
 from killswitch.switch.active_halts import ids_by_server, same_scope
 from killswitch.switch.context import Context, contained, own_fault
-from killswitch.switch.steps import StepTable, Verdicts
+from killswitch.switch.steps import StepTable, Verdicts, excuse
 
 if TYPE_CHECKING:
     from killswitch.actions.venues.controller import Venues
@@ -24,6 +24,8 @@ _INTERRUPTED = "interrupted before it reported; a server that has the script fin
 _LAST_CHANCE = 1.0
 _RETRY_PAUSE = 1.0
 _WITNESSES = 3
+_SOURCES_AFTER = 0.05
+"""So that the first signals are on their way before a source's command takes a processor."""
 
 
 class HaltRun:
@@ -44,6 +46,7 @@ class HaltRun:
         self.folders: dict[str, StateFolder] = {}
         self._released = False
         self._unfenced: set[str] = set()
+        self._silent: set[str] = set()
         self._tokens_due = asyncio.Event()
         self._revoking: list[asyncio.Future[None]] = []
 
@@ -131,18 +134,20 @@ class HaltRun:
                 for step in actions
                 if step.kind is Kind.REGISTRY
             ]
-            await self._stop_servers(servers, traders)
+            await self._stop_servers(servers, [step for step in actions if step.kind is Kind.SOURCE], traders)
             await asyncio.gather(*(self._hook(step) for step in hooks if step not in before))
             await asyncio.shield(asyncio.gather(*self._revoking))
 
     async def _stop_servers(
-        self, servers: Sequence[ServerPlan], traders: "asyncio.Future[list[str]]"
+        self, servers: Sequence[ServerPlan], sources: Sequence[Step], traders: "asyncio.Future[list[str]]"
     ) -> None:
         grace = max((daemon.grace for server in servers for daemon in server.daemons), default=0.0)
         timer = asyncio.get_running_loop().call_later(0 if self._now else grace, self._tokens_due.set)
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [(server, group.create_task(self._stop_server(server))) for server in servers]
+                if sources:
+                    await self._follow_sources(sources, {server.server.name: task for server, task in tasks})
                 for server, task in tasks:
                     if any(daemon.role is Role.TRADING for daemon in server.daemons):
                         await task
@@ -151,11 +156,51 @@ class HaltRun:
             timer.cancel()
         self._tokens_due.set()
 
+    async def _follow_sources(self, steps: Sequence[Step], begun: "dict[str, asyncio.Task[None]]") -> None:
+        """Halt the servers that each answer adds, while those that were known are being halted."""
+        await asyncio.sleep(_SOURCES_AFTER)
+        from killswitch import sources
+
+        context, answers = self._context, {}
+
+        async def follow(name: str) -> Step:
+            step, answers[name] = await sources.ask(context.inventory, name, context.fleet)
+            context.widen(sources.remembered(context.inventory, **answers))
+            for plan in self._add_servers():
+                begun[plan.server.name] = group.create_task(after(begun.get(plan.server.name), plan))
+            return step
+
+        async def after(earlier: "asyncio.Task[None] | None", plan: ServerPlan) -> None:
+            await asyncio.gather(*filter(None, [earlier]))
+            await self._stop_server(plan)
+
+        async with asyncio.TaskGroup() as group:
+            await asyncio.gather(*(self._act(step, functools.partial(follow, step.name)) for step in steps))
+            await context.ask_journal(lambda journal: journal.add(self.halt), False)
+        for fault in sources.faults(context.inventory):
+            self._table.put(fault)
+        for plan in (plan for plan in self._plan.servers if plan.server.source and plan.server.retired):
+            await asyncio.gather(*filter(None, [begun.get(plan.server.name)]))
+            for step in map(self._table.get, plan.steps() if plan.server.name in self._silent else ()):
+                self._table.amend(excuse(step, plan.server))
+
+    def _add_servers(self) -> list[ServerPlan]:
+        """Bring the plan up to date with the inventory, and return the parts that have yet to be run."""
+        known = {plan.server.name: plan for plan in self._plan.servers}
+        now = {plan.server.name: plan for plan in self._context.layout.servers(self.halt)}
+        self._plan = replace(self._plan, servers=tuple((known | now).values()))
+        self.halt = replace(self.halt, servers=tuple(known | now))
+        self._record = encode_record(self.halt)
+        news = [plan for name, plan in now.items() if name not in known or _differs(plan, known[name])]
+        self._table.expect(step for plan in news for step in plan.steps())
+        return news
+
     async def _stop_server(self, plan: ServerPlan) -> None:
         name = plan.server.name
         encoded = EncodedHalt(self.halt, self._record, self._asks.get(name, ()), self._now)
         stopped = await stop_server(self._context, encoded, plan, self._table)
         self._released |= stopped.released
+        (self._silent.add if stopped.silent else self._silent.discard)(name)
         if stopped.folder:
             self.folders[name] = stopped.folder
         if plan.server.fence and not plan.server.retired:
@@ -220,6 +265,12 @@ class HaltRun:
         )
 
 
+def _differs(now: ServerPlan, earlier: ServerPlan) -> bool:
+    """Whether a run of the earlier plan says too little. That its source has dropped a server changes nothing."""
+    server = replace(now.server, retired=earlier.server.retired) if now.server.retired else now.server
+    return (server, [*now.steps()]) != (earlier.server, [*earlier.steps()])
+
+
 @dataclass(frozen=True, slots=True)
 class EncodedHalt:
     """A halt as it is sent to each server."""
@@ -241,6 +292,7 @@ class ServerResult:
     """The daemons that are running there, or may be."""
     released: bool
     """It has released this halt, and did nothing."""
+    silent: bool
 
 
 def targets_of(context: Context, plan: ServerPlan) -> list[Target]:
@@ -274,7 +326,7 @@ async def stop_server(
         and (number in listener.verdicts.running or table.get(step).status is Status.UNKNOWN)
     )
     seen = None if outcome.error else read_folder(outcome.events, context.inventory.name)
-    return ServerResult(seen, at_large, listener.released)
+    return ServerResult(seen, at_large, listener.released, not outcome.events)
 
 
 class _HaltEvents:

@@ -146,7 +146,7 @@ def _holds_anything(inventory: Inventory, halt: Halt) -> bool:
     if halt.servers or not halt.only:
         return bool(halt.servers)
     steps = plan.actions(inventory, halt, plan.scope_of(inventory, halt))
-    return any(step.kind is not Kind.VENUE for step in steps)
+    return any(step.kind not in (Kind.VENUE, Kind.SOURCE) for step in steps)
 
 
 @dataclass(frozen=True, slots=True)

@@ -193,7 +193,7 @@ def _judge(server: Server, seen: DaemonStatus, wanted: Wanted, folder: StateFold
         seen,
         halted=seen.halted or bool(halts),
         spared=seen.spared and gate_suffices,
-        excused=bool(server.retired) and seen.state is State.UNKNOWN,
+        excused=bool(server.retired) and seen.state is State.UNKNOWN and not (server.source and folder),
     )
 
 

@@ -112,6 +112,8 @@ class Verdicts:
     def take(self, event: Event) -> None:
         """Read a `step` event. After a cut connection the first verdict stands."""
         number, word, held, detail, running, aside, watched = event.padded(7)
+        if self._server.source:  # A source's word excuses only a server that is silent.
+            self._server = replace(self._server, retired=None)
         if word in _VERDICTS:
             if running == "1" and word == Status.FAILED:
                 self.running.add(number)
@@ -151,6 +153,6 @@ class Verdicts:
 
 def excuse(step: Step, server: Server) -> Step:
     """A retired server's failure is shown, but does not fail the run."""
-    if step.ok or not server.retired:
+    if step.ok or not server.retired or (server.source and step.status is not Status.UNKNOWN):
         return step
     return replace(step, excused=True, detail=printable(f"retired ({server.retired}): {step.detail}"))

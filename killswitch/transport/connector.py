@@ -25,6 +25,7 @@ from killswitch.transport.tasks import Once, TaskScope, close_when_done, first, 
 if TYPE_CHECKING:
     from killswitch.inventory import Inventory, Server
     from killswitch.transport.asyncssh_client import AsyncSsh, AsyncSshStream
+    from killswitch.transport.nodes import Nodes
 
 HANDFUL = 16  # Up to here, a process per server costs less than importing asyncssh.
 REREAD_AFTER = 1.0  # Keys expire and known_hosts is corrected while `serve` or `--wait` runs.
@@ -61,9 +62,22 @@ class Connector:
         self._routes: Routes | None = None
         self._routes_read = 0.0
 
+    @functools.cached_property
+    def nodes(self) -> "Nodes":
+        """The way to the servers that have a node."""
+        from killswitch.transport.nodes import Nodes
+
+        return Nodes(self._inventory, self._scope)
+
     async def open(self, server: "Server", timeout: float) -> Shell:
         """Wait for the server's turn, and then up to `timeout` seconds for `sh -s` to be running."""
         self._untried.discard(server.name)
+        if server.has_node:
+            try:
+                return await self.nodes.shell(server)
+            except Unreachable:
+                if server.transport == "nats":
+                    raise
         if not self._scope.closed:
             task = self._scope.spawn(self._open(server, timeout))
             try:

@@ -33,6 +33,8 @@ class Unreachable(Exception):
 class Shell(ABC):
     """The standard input and output of `sh -s` on one server."""
 
+    is_helper = False
+    """Whatever the inventory says of its server, it takes only requests."""
     started: float
     """`loop.time()` when the server's turn came, moved on by any time the controller was too busy for it."""
 

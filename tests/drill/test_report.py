@@ -62,6 +62,8 @@ def test_the_page_loads_nothing_keeps_text_as_text_and_draws_the_stages_in_order
         assert requests == [(folder / "drill.html").as_uri()]
         assert page.title() == "Live drill of <b>staging</b>"
         assert page.locator("img, script").count() == 0
+        assert page.inner_text("body").count(SHOWN) == 1
+        page.get_by_text("Every check").click()
         assert page.inner_text("body").count(SHOWN) == 2
         assert page.inner_text(".verdict") == "DRILL FAILED: trade"
         bars = page.locator(".row", has_text=re.compile(r"^\w+ btc ")).locator("i").all()

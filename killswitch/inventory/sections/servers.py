@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from killswitch.inventory import ranges
 from killswitch.inventory.errors import quoted
 from killswitch.inventory.fields import (
+    DERIVED,
     OR_NONE,
     Command,
     Finding,
@@ -100,8 +101,10 @@ class SshSettings(Section):
     """Use the helper that `killswitch install` has put there, instead of a shell."""
     halt_only: bool = False
     """With `installed`: sudo lets this login run the helper only with --halt-only."""
-    transport: Literal["auto", "asyncssh", "ssh"] = "auto"
-    """Which SSH client connects."""
+    transport: Literal["auto", "asyncssh", "ssh", "nats"] = "auto"
+    """Which SSH client connects, or `nats` for a server that has only a node."""
+    node: bool = False
+    """It runs `killswitch node`. SSH is used only if that does not answer."""
     dir: ServerPath = "/var/lib/killswitch"
     """Where the server keeps its halt records and undo notes."""
 
@@ -123,6 +126,18 @@ class Server(SshSettings):
     """What to do when it cannot be verified."""
     lease: Timeout | None = None
     """It halts its own trading daemons if it hears from no `serve` for this long."""
+
+    source: Annotated[str, DERIVED] = ""
+
+    @property
+    def has_node(self) -> bool:
+        """Whether it is reached through the broker."""
+        return self.node or self.transport == "nats"
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """A source may give a name to another machine, and then no connection to the first will do."""
+        return self.name, self.address, self.port
 
     def problems(self) -> Iterator[Finding]:
         if self.retired and self.retired.strip().lower() in ("false", "no", "off", "none", "0"):

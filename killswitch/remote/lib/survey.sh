@@ -29,6 +29,8 @@ ks_survey_records() {
     done
     for ks_file in "$ks_dir/halts"/*.json; do
         [ -e "$ks_file" ] || [ -L "$ks_file" ] || continue
+        # A node keeps the gates closed with this until it has heard of the active halts.
+        [ "${ks_file##*/}" != 4-.waiting.json ] || continue
         ks_send_file record "$ks_file"
         ks_id=${ks_file##*/?-}
         set -- "$@" "${ks_id%.json}"

@@ -64,6 +64,7 @@ def test_a_user_with_no_home_has_a_folder_unless_another_has_taken_it(monkeypatc
 
 def test_an_agent_keeps_its_descriptors_open_even_after_closing_all(protocol, monkeypatch):
     monkeypatch.setattr(last_seen, "_held", held := {})
+    monkeypatch.setattr(last_seen, "_MOST_HELD", 2)
     protocol.pre_tool_check("a")
     protocol.pre_tool_check("b")
     mark, folder = (descriptor for descriptor, _ in held.values())
@@ -72,6 +73,8 @@ def test_an_agent_keeps_its_descriptors_open_even_after_closing_all(protocol, mo
     protocol.pre_tool_check("c")
     assert os.readlink(f"/proc/self/fd/{list(held.values())[1][0]}") == f"{gate_dir()}/killswitch-agent"
     monkeypatch.setattr(last_seen, "_MOST_HELD", 0)
+    for descriptor in (folder, *(descriptor for descriptor, _ in held.values())):
+        os.close(descriptor)
     held.clear()
     protocol.pre_tool_check("d")
     assert held == {}

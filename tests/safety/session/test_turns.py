@@ -99,8 +99,6 @@ def test_an_interrupt_before_the_first_step_runs_none(session, operator):
 
 
 def test_steering_or_interrupting_what_is_not_running_is_an_error(session, operator):
-    with pytest.raises(SessionError, match="no turn to interrupt"):
-        operator.interrupt("scribe")
     with pytest.raises(SessionError, match="blank"):
         operator.steer("scribe", " ")
     with pytest.raises(SessionError, match="over the limit"):

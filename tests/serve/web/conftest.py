@@ -1,7 +1,10 @@
 import contextlib
+import os
+from dataclasses import replace
 
 import pytest
 
+from killswitch.agents.places import ServerGates
 from tests.notify.receiver import Receiver
 from tests.serve.web.rig import Rig
 
@@ -18,3 +21,15 @@ def rig(tmp_path, monkeypatch):
 def receiver():
     with Receiver() as running:
         yield running
+
+
+@pytest.fixture(autouse=True)
+def _only_this_tests_agents(monkeypatch):
+    """The rig's server is this machine, on which the agents of other tests run too."""
+    find = ServerGates.find
+
+    async def find_ours(*arguments):
+        found = await find(*arguments)
+        return replace(found, folders=[one for one in found.folders if one.gate_dir.startswith(os.environ["HOME"])])
+
+    monkeypatch.setattr(ServerGates, "find", find_ours)

@@ -106,7 +106,7 @@ def test_trouble_comes_first_and_two_servers_are_halted_and_resumed_apart(page, 
 
 @both_phones
 def test_a_failed_cancel_outlives_a_restart_and_a_retry_fits_the_phone(page, rig):
-    venue = {"ccxt": "binance", "credentials": {"apiKey": "${NO_SUCH_KEY}", "secret": "${NO_SUCH_SECRET}"}}
+    venue = {"ccxt": "binance", "orders": "all", "api_key": "${NO_SUCH_KEY}", "secret": "${NO_SUCH_SECRET}"}
     keys = large(rig) | {"venues": {"main": venue}}
     sign_in(page, rig.start(**keys).url)
     tap(page, "Halt trading")
@@ -135,7 +135,8 @@ def test_assets_are_found_and_a_misspelt_one_is_queried_before_the_tap(page, rig
     tap(page, "Halt asset")
     page.get_by_label("Assets").fill("in58")
     tap(page, "COIN58-USD")
-    page.get_by_label("Assets").press_sequentially("BTC-UDS")
+    expect(page.get_by_label("Assets")).to_have_value("COIN58-USD, ")
+    page.get_by_label("Assets").fill("COIN58-USD, BTC-UDS")
     expect(page.get_by_role("button", name="Did you mean BTC-USD?")).to_be_in_viewport()
     look(page, "misspelt")
     tap(page, "Did you mean BTC-USD?")
@@ -239,7 +240,7 @@ def test_the_drills_report_names_each_cause_once_on_its_first_screens(page, rig)
     Controller(rig.folder / "laptop", rig.write(**keys).path).run("drill", "--report", report).expect(1)
     page.goto(report.as_uri())
     fixes = page.locator("h2:text('To fix') + ul > li")
-    expect(fixes).to_have_text([re.compile("FAILED h1-api on h1"), re.compile("login on 57 servers.*check that sshd")])
+    expect(fixes).to_have_text([re.compile("FAILED serve"), re.compile("FAILED h1-api on h1"), re.compile("login on 57 servers.*check that sshd")])
     assert page.locator("body").inner_text().count("refused") == 1
     assert page.evaluate("() => document.documentElement.scrollHeight") < 2 * page.viewport_size["height"]
     look(page, "drill")

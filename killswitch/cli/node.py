@@ -1,0 +1,85 @@
+"""`killswitch node`."""
+
+import os
+
+import click
+
+from killswitch.cli.invocation import Invocation
+from killswitch.cli.options import subcommand
+from killswitch.inventory.sections.servers import is_address
+from killswitch.inventory.sections.sources import broker_url
+from killswitch.model import UsageError
+
+PASSWORD = "KILLSWITCH_NATS_PASSWORD"
+
+
+@subcommand(
+    json=False,
+    examples="""
+    killswitch node --forget web07
+    """,
+)
+@click.option("--fleet", metavar="NAME", help="The inventory's name.")
+@click.option("--broker", "brokers", multiple=True, metavar="URL", help="A member, as tls://HOST:PORT. Repeatable.")
+@click.option("--controllers", metavar="FILE", help="The public keys that may send requests.")
+@click.option("--name", metavar="NAME", help="This server's name. Default: its host name.")
+@click.option("--ca", metavar="FILE", help="The authority of the broker's certificate.")
+@click.option("--dir", "folder", metavar="PATH", help="The folder of records, if there is no helper.")
+@click.option("--group", "groups", multiple=True, metavar="NAME", help="Join this group, if unlisted. Repeatable.")
+@click.option("--closed", is_flag=True, help="Close the gates in --dir while it may have missed a halt.")
+@click.option("--forget", metavar="NODE", help="On a controller: stop expecting a node that is gone.")
+def node(
+    run: Invocation,
+    fleet: str | None,
+    brokers: tuple[str, ...],
+    controllers: str | None,
+    name: str | None,
+    ca: str | None,
+    folder: str | None,
+    groups: tuple[str, ...],
+    closed: bool,
+    forget: str | None,
+) -> int:
+    """Take halts through NATS, on a server or beside a pod.
+
+    Its password at the broker comes from KILLSWITCH_NATS_PASSWORD.
+    """
+    if forget is not None:
+        return _forget(run, forget)
+    if not (fleet and brokers and controllers):
+        raise UsageError("a node needs --fleet, --broker and --controllers")
+    if not is_address(name := name or os.uname().nodename):
+        raise UsageError(f"--name {name!r} is not a host name; use letters, digits and . _ -")
+    if closed and not folder:
+        raise UsageError("--closed needs --dir, the folder that the gates read")
+    if folder and not os.access(folder, os.W_OK):
+        raise UsageError(f"--dir {folder} cannot be written; create it, or mount it")
+    try:
+        addresses = [broker_url(url) for url in brokers]
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    from killswitch.node.node import Node, Settings
+
+    settings = Settings(
+        fleet=fleet,
+        name=name,
+        brokers=addresses,
+        controllers=controllers,
+        password=os.environ.get(PASSWORD),
+        ca=ca,
+        folder=folder and os.path.abspath(folder),
+        groups=groups,
+        closed=closed,
+    )
+    os.umask(0o022)
+    run.drive(lambda stop: Node(settings, run.screen.say).run(stop))
+    return 0
+
+
+def _forget(run: Invocation, name: str) -> int:
+    from killswitch.sources import forget_node
+
+    if not forget_node(run.load(), name):
+        raise UsageError(f"this controller has not only seen {name!r}; a listed server goes from the inventory")
+    run.screen.say(f"{name} is no longer expected")
+    return 0

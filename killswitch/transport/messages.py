@@ -1,0 +1,116 @@
+"""What controllers and nodes say to each other through the broker. docs/nats.md has the protocol."""
+
+import asyncio
+import base64
+import json
+import os
+import re
+import ssl
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+
+from killswitch.transport.shell import Unreachable
+
+if TYPE_CHECKING:
+    from nats.aio.client import Client
+
+ROLL, READY = "roll", "ready"
+"""The two requests that a node answers itself. Any other is a line for its helper."""
+LAST_EVENT = re.compile(rb"^[0-9a-f]{12}\t(end|exit)\t.*\n", re.MULTILINE)
+_RANGE = re.compile(r"(.*)\[([0-9]+):([0-9]+)\]([^0-9]*)")
+_PURPOSE = b"killswitch request 1\n"
+_CONNECTING = 2.0
+
+
+def prefix(inventory_name: str) -> str:
+    """What this inventory's subjects begin with."""
+    return f"killswitch.{re.sub(r'[^A-Za-z0-9_-]', '_', inventory_name)}"
+
+
+def private_key(path: str) -> Ed25519PrivateKey:
+    """Raises Unreachable."""
+    remedy = "make one with `ssh-keygen -t ed25519 -N ''`, and name it in nats.key"
+    try:
+        with open(path, "rb") as file:
+            key = load_ssh_private_key(file.read(1 << 16), None)
+    except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
+        raise Unreachable(f"cannot sign with {path} ({getattr(error, 'strerror', error)}); {remedy}") from None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise Unreachable(f"{path} is no Ed25519 key; {remedy}")
+    return key
+
+
+def seal(key: Ed25519PrivateKey, **fields: object) -> bytes:
+    """A request with its time and its signature."""
+    body = json.dumps({**fields, "at": time.time()}, separators=(",", ":")).encode()
+    return base64.b64encode(key.sign(_PURPOSE + body)) + b"\n" + body
+
+
+def unseal(message: bytes, node: str, keys: Iterable[Ed25519PublicKey]) -> tuple[dict[str, Any], int] | None:
+    """The request and the number of the key that signed it, or None if it is not for this node or not signed."""
+    signature, _, body = message.partition(b"\n")
+    try:
+        request, signed = json.loads(body), base64.b64decode(signature)
+        if not is_for(request, node):
+            return None
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return None
+    for number, key in enumerate(keys):
+        try:
+            key.verify(signed, _PURPOSE + body)
+        except InvalidSignature:
+            continue
+        return request, number
+    return None
+
+
+def is_for(request: Mapping[str, Any], node: str) -> bool:
+    """`to` and `but` hold names and ranges. With no `to`, it is for every node."""
+    return (request["to"] is None or _holds(request["to"], node)) and not _holds(request["but"], node)
+
+
+def _holds(names: list[str], node: str) -> bool:
+    for found in filter(None, map(_RANGE.fullmatch, names)):
+        digits = node.removeprefix(found[1]).removesuffix(found[4])
+        if f"{found[1]}{digits}{found[4]}" == node and len(digits) == len(found[2]) and digits.isdigit() and found[2] <= digits <= found[3]:
+            return True
+    return node in names
+
+
+async def connect(brokers: Iterable[str], user: str, password: str | None, ca: str | None, **options: Any) -> "Client":
+    """A client that moves to another member by itself. Raises Unreachable if none takes it at first."""
+    try:
+        from nats.aio.client import Client
+    except ImportError:
+        raise Unreachable("nats-py is missing; install killswitch-orchestrator[nats]") from None
+    client, said, listed = Client(), [Exception("no answer")], list(brokers)
+
+    async def note(error: Exception) -> None:
+        said[0] = error
+
+    try:
+        trust = ssl.create_default_context(cafile=ca) if any(url.startswith("tls:") for url in listed) else None
+        async with asyncio.timeout(_CONNECTING):
+            await client.connect(
+                listed,
+                user=user if password else None,
+                password=password,
+                tls=trust,
+                error_cb=note,
+                connect_timeout=0.7,  # type: ignore[arg-type]
+                reconnect_time_wait=0.1,  # type: ignore[arg-type]
+                max_reconnect_attempts=-1,
+                ping_interval=1,
+                max_outstanding_pings=3,
+                name=f"{user} {os.getpid()}",
+                **options,
+            )
+    except Exception as error:
+        cause = said[0] if isinstance(error, TimeoutError) else error
+        raise Unreachable(f"cannot reach the broker ({cause or 'no answer'}); check that it runs, and `nats`") from None
+    return client

@@ -1,0 +1,222 @@
+"""The controller's end of NATS. A node looks like a shell on a helper, and equal requests share one publish."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from killswitch.inventory import Inventory, MissingSecret, Server
+from killswitch.text import fold, seconds
+from killswitch.transport import messages
+from killswitch.transport.shell import Stream, Unreachable
+from killswitch.transport.tasks import TaskScope
+
+if TYPE_CHECKING:
+    from nats.aio.client import Client
+    from nats.aio.msg import Msg
+
+AGAIN = 0.4
+"""Core NATS may lose a message, so a request that is unanswered for this long is sent again."""
+SILENT, SILENT_WITH_SSH = 3.0, 1.0
+REMEMBER_SILENCE = 2.0
+_MOST_RANGES = 200
+
+
+class NodeShell(Stream):
+    """The requests that are written to it go to one node."""
+
+    is_helper = True
+
+    def __init__(self, server: Server, send: Callable[["NodeShell", bytes, str], None]) -> None:
+        super().__init__()
+        self.server, self._send, self._greeted = server, send, True
+        self.started = asyncio.get_running_loop().time()
+
+    def write(self, data: bytes) -> None:
+        # A line with no tab is about the look-ahead, which a node keeps by itself.
+        nonce, _, line = data.partition(b"\t")
+        if line and self.alive:
+            self._send(self, nonce, line.decode(errors="surrogateescape").removesuffix("\n"))
+
+
+@dataclass(slots=True)
+class _Part:
+    """One node's part in a request."""
+
+    shell: NodeShell
+    nonce: bytes
+    heard: float = 0.0
+    received: int = 0
+
+
+@dataclass(slots=True)
+class _Request:
+    line: str
+    id: str = field(default_factory=lambda: os.urandom(6).hex())
+    parts: dict[str, _Part] = field(default_factory=dict)
+    progress: float = 0.0
+    """When it went out, or a node last gave its first answer. A large fleet takes a while to be heard."""
+
+
+class Nodes:
+    """One connection to the broker, for any number of nodes."""
+
+    def __init__(self, inventory: Inventory, scope: TaskScope) -> None:
+        self._inventory, self._scope = inventory, scope
+        self._prefix, self._own = messages.prefix(inventory.name), os.urandom(6).hex()
+        self._loop = asyncio.get_running_loop()
+        self._connecting: asyncio.Task[Client | Unreachable] | None = None
+        self._unsent: dict[str, _Request] = {}
+        self._open: dict[bytes, _Request] = {}
+        self._rolls: dict[bytes, dict[str, Any]] = {}
+        self._silent: dict[str, tuple[float, str]] = {}
+        self._nudge = asyncio.Event()
+
+    async def shell(self, server: Server) -> NodeShell:
+        """Raises Unreachable if there is no broker, or the node has only just been silent."""
+        until, why = self._silent.get(server.name, (0.0, ""))
+        if self._loop.time() < until:
+            raise Unreachable(why)
+        await self._client()
+        return NodeShell(server, self._queue)
+
+    async def roll_call(self, known: Collection[str]) -> dict[str, Any]:
+        """The groups of each node that answers and is not among the known."""
+        await self._client()
+        request, ranges = _Request(messages.ROLL), fold(known, ":")
+        found = self._rolls[request.id.encode()] = {}
+        try:
+            for _ in range(2):
+                await self._publish(request, None, ranges if len(ranges) <= _MOST_RANGES else [])
+                heard = -1
+                while heard < (heard := len(found)):
+                    await asyncio.sleep(AGAIN / 2)
+            await self._flush()
+        finally:
+            del self._rolls[request.id.encode()]
+        return {name: groups for name, groups in found.items() if name not in known}
+
+    async def listen(self, hear: Callable[[str, str, dict[str, Any]], None]) -> None:
+        """Have `hear` called with `hello` or `bye`, the node's name, and what it said."""
+
+        async def take(message: "Msg") -> None:
+            word, _, name = message.subject.removeprefix(f"{self._prefix}.node.").partition(".")
+            self._silent.pop(name, None)
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                hear(word, name, dict(json.loads(message.data)))
+
+        await (await self._client()).subscribe(f"{self._prefix}.node.>", cb=take)
+
+    async def tell_ready(self, name: str, greeting: str) -> None:
+        """Tell a node that it has every active halt. It knows this answer by the word of its own hello."""
+        await self._publish(_Request(messages.READY, greeting), [name], [])
+
+    async def _client(self) -> "Client":
+        self._connecting = connecting = self._connecting or self._scope.spawn(self._connect())
+        if isinstance(client := await asyncio.shield(connecting), Unreachable):
+            raise client
+        return client
+
+    async def _connect(self) -> "Client | Unreachable":
+        nats = self._inventory.nats
+        assert nats
+        try:
+            self._key = messages.private_key(nats.key)
+            password = nats.password and nats.password.reveal()
+            client = await messages.connect(nats.brokers, nats.user, password, nats.ca)
+        except (Unreachable, MissingSecret) as error:
+            self._loop.call_later(REMEMBER_SILENCE, setattr, self, "_connecting", None)
+            return Unreachable(str(error))
+        self._scope.spawn(self._keep(client))
+        await client.subscribe(f"{self._prefix}.answer.{self._own}.>", cb=self._hear, pending_msgs_limit=1 << 21)
+        return client
+
+    async def _flush(self) -> None:
+        try:
+            await (await self._client()).flush(SILENT)  # type: ignore[arg-type]
+        except Exception:
+            raise Unreachable("lost the broker; check that it runs") from None
+
+    def _queue(self, shell: NodeShell, nonce: bytes, line: str) -> None:
+        request = self._unsent[line] = self._unsent.get(line) or _Request(line)
+        if shell.server.name in request.parts:
+            request = self._unsent[os.urandom(6).hex()] = _Request(line)
+        request.parts[shell.server.name] = _Part(shell, nonce)
+        self._nudge.set()
+
+    async def _keep(self, client: "Client") -> None:
+        """Send what is queued, and again what is unanswered."""
+        due = 0.0
+        try:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(AGAIN / 2 if self._open else None):
+                        await self._nudge.wait()
+                self._nudge.clear()
+                unsent, self._unsent = self._unsent, {}
+                for request in unsent.values():
+                    self._open[request.id.encode()], request.progress = request, self._loop.time()
+                    await self._send(request, request.parts)
+                if self._loop.time() >= due:
+                    due = self._loop.time() + AGAIN
+                    for request in list(self._open.values()):
+                        await self._send(request, self._unanswered(request, client))
+        finally:
+            with contextlib.suppress(Exception):
+                await client.close()
+
+    def _unanswered(self, request: _Request, client: "Client") -> list[str]:
+        """The nodes to ask again. Those that have been silent for too long are given up."""
+        now, late = self._loop.time(), []
+        for name, part in list(request.parts.items()):
+            quiet = now - max(part.heard, request.progress)
+            limit = SILENT if part.shell.server.transport == "nats" else SILENT_WITH_SSH
+            if part.shell.alive and quiet > limit:
+                cause = "it is down, or cut off from the broker" if client.is_connected else "the broker is lost"
+                self._silent[name] = (now + REMEMBER_SILENCE, f"no answer from its node in {seconds(limit)}; {cause}")
+                part.shell.end("its node is silent")
+            if not part.shell.alive:
+                del request.parts[name]
+            elif quiet >= AGAIN:
+                late.append(name)
+        if not request.parts:
+            del self._open[request.id.encode()]
+        return late
+
+    async def _send(self, request: _Request, names: Collection[str]) -> None:
+        """Every node gets every name, so a long list that does not fold goes out as `all`, or else in pieces."""
+        ranges = fold(names, ":")
+        everyone = (name for name, one in self._inventory.servers.items() if one.has_node)
+        if len(ranges) > _MOST_RANGES and set(names).issuperset(everyone):
+            await self._publish(request, None, [])
+            return
+        for at in range(0, len(ranges), _MOST_RANGES):
+            await self._publish(request, ranges[at : at + _MOST_RANGES], [])
+
+    async def _publish(self, request: _Request, to: list[str] | None, but: list[str]) -> None:
+        client, name = await self._client(), self._inventory.name
+        sealed = messages.seal(self._key, inventory=name, id=request.id, reply=self._own, to=to, but=but, line=request.line)
+        with contextlib.suppress(Exception):  # It is sent again, or ends as silence.
+            await client.publish(f"{self._prefix}.request", sealed)
+
+    async def _hear(self, message: "Msg") -> None:
+        """The broker lets only a node itself publish under its name."""
+        name = message.subject.split(".", 4)[4]
+        head, _, data = message.data.partition(b"\n")
+        asked, _, offset = head.partition(b" ")
+        if asked in self._rolls:
+            self._rolls[asked][name] = data.decode(errors="replace").split()
+        request = self._open.get(asked)
+        if not (request and (part := request.parts.get(name)) and offset[:15].isdigit()):
+            return
+        now, start = self._loop.time(), int(offset[:15])
+        request.progress = request.progress if part.heard else now
+        part.heard = now
+        if start <= part.received and (news := data[part.received - start :]):
+            part.received += len(news)
+            part.shell.feed(news.replace(asked + b"\t", part.nonce + b"\t"))
+            if messages.LAST_EVENT.search(news):
+                del request.parts[name]

@@ -1,0 +1,209 @@
+"""Halts through a real NATS cluster, with real nodes and helpers."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+
+import pytest
+
+from killswitch.transport import messages
+from tests.fleet import needs, wait_until
+from tests.fleet.broker import Broker
+from tests.safety.gate.world import GATE
+from tests.safety.install.test_helper import serving
+from tests.safety.rig import QUICK, STATE, entry
+
+pytestmark = needs("nats-server", "openssl")
+NODE_ONLY = {"transport": "nats", "port": 1}
+
+
+@pytest.fixture
+def broker(fleet):
+    with Broker(fleet, ["trade02"]) as running:
+        yield running
+
+
+class Desk:
+    """Installed servers with a bot each, and an inventory that reaches them by their nodes."""
+
+    def __init__(self, fleet, broker, controller, *names, kind="plain", timing=QUICK):
+        self.fleet, self.broker, self.controller, self._timing = fleet, broker, controller, timing
+        self.bots = [server.daemon("bot", kind) for server in fleet.boot(names)]
+        self.write({})
+        controller.run("install").expect(0)
+        self.write(NODE_ONLY)
+
+    def write(self, keys):
+        names = [bot.server.name for bot in self.bots]
+        daemons = {"bot": {**entry(self.bots[0], assets="BTC"), "servers": names}}
+        servers = {name: keys if name in names else None for name in self.fleet.servers}
+        self.fleet.inventory(name="prod", nats=self.broker.section, servers=servers, daemons=daemons, timing=self._timing, watch=False)
+
+    def start_nodes(self):
+        for bot in self.bots:
+            self.broker.start_node(bot.server)
+        wait_until(lambda: all(one["state"] == "running" for one in self.controller.status().json["daemons"]), "the nodes", 90)
+
+    @property
+    def running(self):
+        return [bot.running for bot in self.bots]
+
+
+def node_of(server):
+    (pid,) = server.pids("killswitch node")
+    return pid
+
+
+def test_a_halt_and_a_resume_survive_the_loss_of_members_in_mid_halt(fleet, broker, controller):
+    desk = Desk(fleet, broker, controller, "trade01", "trade02", kind="stubborn", timing=QUICK | {"grace": "3s"})
+    desk.start_nodes()
+    halting = controller.start("halt", "trading", "--json")
+    wait_until(lambda: list(fleet["trade02"].path(f"{STATE}/halts").glob("*.json")))
+    for member in broker.members[:2]:
+        member.kill()
+    assert controller.finish(halting).expect(0).step("bot", "trade02")["status"] == "done"
+    assert desk.running == [False, False]
+    controller.resume().expect(0)
+    assert desk.running == [True, True]
+
+    broker.members[2].kill()
+    assert "cannot reach the broker" in controller.halt("trading").expect(1).step("bot", "trade01")["detail"]
+    assert desk.running == [True, True]
+    desk.write({"node": True})
+    assert [one["name"] for one in controller.halt("trading").expect(1).steps(status="failed")] == ["nats"]
+    assert desk.running == [False, False]
+
+
+def test_a_silent_node_is_unknown_and_halts_when_it_returns_unless_ssh_reaches_it(fleet, broker, controller):
+    desk = Desk(fleet, broker, controller, "trade01", "trade02")
+    desk.start_nodes()
+    os.kill(pid := node_of(fleet["trade02"]), signal.SIGKILL)
+    silent = controller.halt("trading").expect(1).step("bot", "trade02")
+    assert (silent["status"], "no answer from its node" in silent["detail"], desk.running) == ("unknown", True, [False, True])
+    with serving(controller, "armed: "):
+        log = broker.start_node(fleet["trade02"])
+        wait_until(lambda: "ready" in log.read_text(), "the node", 60)
+        assert desk.running == [False, False]
+        controller.resume().expect(0)
+
+        cut = f"add table inet cut{pid}; add chain inet cut{pid} o {{ type filter hook output priority 0; }}"
+        socket = subprocess.check_output(["ss", "-Htnp", "dport", "4222"], text=True)
+        (port,) = [line.split()[3].rpartition(":")[2] for line in socket.splitlines() if f"pid={node_of(fleet['trade02'])}," in line]
+        os.kill(node_of(fleet["trade02"]), signal.SIGSTOP)
+        subprocess.run(["nft", f"{cut}; add rule inet cut{pid} o tcp dport {port} drop"], check=True)
+        controller.halt("trading").expect(1)
+        assert desk.running == [False, True]
+        os.kill(node_of(fleet["trade02"]), signal.SIGCONT)
+        wait_until(lambda: desk.running == [False, False] and log.read_text().count("ready") == 2, "its return", 60)
+        subprocess.run(["nft", f"delete table inet cut{pid}"], check=True)
+    controller.resume().expect(0)
+    os.kill(node_of(fleet["trade02"]), signal.SIGKILL)
+    desk.write({"node": True})
+    controller.halt("trading").expect(0)
+    assert desk.running == [False, False]
+
+
+def test_a_sidecar_that_boots_during_a_halt_never_opens_its_gates(fleet, broker, controller):
+    desk = Desk(fleet, broker, controller, "trade01")
+    desk.start_nodes()
+    controller.halt("asset", "BTC").expect(0)
+    pod = fleet.server("maker-0")
+    pod.run("mkdir /srv/halts")
+
+    def may_trade():
+        codes = (pod.run([GATE, "trading", asset], env={"KILLSWITCH_DIR": "/srv/halts"}, check=False).returncode for asset in ("BTC", "ETH"))
+        return [code == 0 for code in codes]
+
+    assert may_trade() == [True, True]
+    log = broker.start_node(pod, "--dir /srv/halts --closed --group pods")
+    wait_until(pod.path("/srv/halts/halts").exists, "the node")
+    assert may_trade() == [False, False]
+    with serving(controller, "armed: "):
+        wait_until(lambda: "ready" in log.read_text(), "the node", 60)
+        assert may_trade() == [False, True]
+        controller.resume().expect(0)
+        assert may_trade() == [True, True]
+        os.kill(node_of(pod), signal.SIGTERM)
+        wait_until(lambda: not pod.pids("killswitch node"))
+        assert may_trade() == [False, False]
+        wait_until(lambda: not controller.halt("trading").steps(server="maker-0"), "it to be forgotten")
+
+    # With no serve, the halt itself finds it. From then on it is expected.
+    broker.start_node(pod, "--dir /srv/halts")
+    wait_until(lambda: controller.halt("trading").expect(0).steps(server="maker-0"), "the node", 60)
+    os.kill(node_of(pod), signal.SIGKILL)
+    assert controller.halt("trading").expect(1).steps(server="maker-0", status="unknown")
+    controller.run("node", "--forget", "maker-0").expect(0)
+    controller.halt("trading").expect(0)
+    controller.run("node", "--forget", "trade01").expect(2)
+
+
+async def test_the_broker_and_other_nodes_have_no_authority(fleet, broker, controller):
+    monitor, stranger = (fleet.folder / name for name in ("monitor", "stranger"))
+    for key in (monitor, stranger):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+    broker.controllers.write_text(f"\ufeff# Ours\r\n{broker.controllers.read_text()}halt-only {monitor.with_suffix('.pub').read_text()}")
+    desk = await asyncio.to_thread(Desk, fleet, broker, controller, "trade01")
+    await asyncio.to_thread(desk.start_nodes)
+    stop = fleet["trade01"].path(f"{STATE}/halts")
+    async with contextlib.AsyncExitStack() as clients:
+
+        async def client(user):
+            made = await messages.connect(broker.urls[:1], user, "secret", str(broker.ca))
+            clients.push_async_callback(made.close)
+            return made
+
+        ours, node, heard = await client("controller"), await client("trade02"), asyncio.Queue()
+        await ours.subscribe("killswitch.prod.answer.t.>", cb=heard.put)
+
+        def sealed(key, line, **changes):
+            fields = {"inventory": "prod", "id": os.urandom(6).hex(), "reply": "t", "to": None, "but": [], "line": line}
+            return messages.seal(messages.private_key(str(key)), **fields | changes)
+
+        async def send(*requests):
+            """The last one's answer. The node has dealt with the others by then."""
+            for request in requests:
+                await ours.publish("killswitch.prod.request", request)
+            said = b""
+            while b"\tend\t" not in said:
+                said += (await asyncio.wait_for(heard.get(), 30)).data
+            return said
+
+        stopping, lifting = "agents\torder={}", sealed(broker.key, "agents")
+        assert b"clear" in await send(lifting)
+        assert b"stopped" in await send(sealed(monitor, stopping))
+        await node.publish("killswitch.prod.request", sealed(broker.key, "agents"))
+        await node.publish("killswitch.prod.answer.t.trade01", b"forged\tend\t")
+        await node.flush()
+        forged = [sealed(stranger, "agents"), sealed(broker.key, "agents", inventory="other"), sealed(broker.key, "ping").replace(b"ping", b"agents"), b"\n[", sealed(broker.key, "agents", to=["trade[02:09]"])]
+        assert b"may only halt and read" in await send(*forged, sealed(monitor, "agents"))
+        assert b"clear" in await send(lifting)
+        assert (len(list(stop.glob("*.stop"))), heard.empty()) == (1, True)
+
+        os.kill(node_of(fleet["trade01"]), signal.SIGKILL)
+        await asyncio.to_thread(desk.start_nodes)
+        assert b"an old request" in await send(lifting)
+        assert len(list(stop.glob("*.stop"))) == 1
+        await send(sealed(broker.key, "agents"))
+        assert list(stop.glob("*.stop")) == []
+
+
+def test_bad_settings_name_the_remedy(fleet, controller):
+    usual = ["node", "--fleet", "prod", "--broker", "tls://127.0.0.1:1", "--controllers"]
+    good = fleet.key.with_suffix(".pub")
+    for words, said in {
+        ("node",): "needs --fleet",
+        (*usual, fleet.key): "no Ed25519 public key",
+        (*usual, "/dev/null"): "has no key",
+        (*usual, "/absent"): "cannot read",
+        (*usual, good): "run `killswitch install`",
+        (*usual, good, "--closed"): "needs --dir",
+        (*usual, good, "--dir", "/absent"): "cannot be written",
+        (*usual, good, "--name", "a b"): "not a host name",
+        (*usual, good, "--broker", "user:secret@host"): "not a broker's address",
+    }.items():
+        assert said in controller.run(*words).expect(2).stderr
+    fleet.inventory(servers={"a": {"transport": "nats"}})
+    assert "add `nats`" in controller.run("check").expect(2).stderr
