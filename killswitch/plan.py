@@ -113,7 +113,9 @@ def scope_of(inventory: Inventory, halt: Halt) -> Scope:
     if not halt.only:
         return select(inventory, ())
     grouped = (name for word in halt.only if inventory.source_names for name in _group(inventory, word))
-    return _scope(inventory, [*halt.servers, *(name for name in grouped if inventory.servers[name].source)], halt.only)
+    return _scope(
+        inventory, [*halt.servers, *(name for name in grouped if inventory.servers[name].source)], halt.only
+    )
 
 
 def _group(inventory: Inventory, word: str) -> Iterable[str]:

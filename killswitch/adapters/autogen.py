@@ -35,7 +35,9 @@ class _GatedClient:
 
     async def create_stream(self, messages: Sequence[Any], **options: Any) -> AsyncIterator[Any]:
         with _as_errors():
-            async with contextlib.aclosing(self._client.create_stream(self._steered(messages), **options)) as chunks:
+            async with contextlib.aclosing(
+                self._client.create_stream(self._steered(messages), **options)
+            ) as chunks:
                 async for chunk in chunks:
                     self._checkpoint.check_stop()
                     yield chunk

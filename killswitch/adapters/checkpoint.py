@@ -73,7 +73,9 @@ class Checkpoint:
     def before_model(self) -> list[str]:
         """Raise for a stop or an interrupt. Returns what an operator has said since the last call."""
         self.check_stop()
-        return [text for one in self._sessions()[-1:] if isinstance(one, Session) for text in one.take_messages()]
+        return [
+            text for one in self._sessions()[-1:] if isinstance(one, Session) for text in one.take_messages()
+        ]
 
     def said_in_step(self) -> list[str]:
         """`before_model`, but with all that was said in this step, for a history that cannot be added to."""

@@ -44,7 +44,9 @@ class guard:
         threading.Thread(target=self._watch, args=(check, self._choose_ending()), daemon=True).start()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         with self._undo, self._ending:
             self._over.set()
         if self._stop:
@@ -54,7 +56,9 @@ class guard:
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         self.__exit__(kind, error, trace)
 
     def _watch(self, check: Callable[[], None], end: Callable[[], object]) -> None:

@@ -30,7 +30,9 @@ class GateMiddleware(AgentMiddleware):
         return replace(response, result=[*said, *response.result])
 
     async def awrap_model_call(
-        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
         with self._model_call() as said:
             response = await handler(request.override(messages=[*request.messages, *said]))

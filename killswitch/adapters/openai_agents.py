@@ -21,7 +21,11 @@ class GateHooks(RunHooks[Any]):
         self._checkpoint.check(tool.name, _arguments(context))
 
     async def on_llm_start(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], system_prompt: str | None, input_items: list[Any]
+        self,
+        context: RunContextWrapper[Any],
+        agent: Agent[Any],
+        system_prompt: str | None,
+        input_items: list[Any],
     ) -> None:
         # Hosted tools run inside the model's call, so this is the only place to stop them.
         input_items.extend({"role": "user", "content": text} for text in self._checkpoint.said_in_step())

@@ -26,14 +26,18 @@ class Gate(AbstractCapability[Any]):
         """If this were true, a run that does not stream would be made to."""
         return False
 
-    async def before_model_request(self, ctx: RunContext[Any], request_context: ModelRequestContext) -> ModelRequestContext:
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
         ctx.enqueue(*self._checkpoint.before_model())
         return request_context
 
     async def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
     ) -> AsyncIterable[AgentStreamEvent]:
-        async with aclosing(cast("AsyncGenerator[AgentStreamEvent]", super().wrap_run_event_stream(ctx, stream=stream))) as events:
+        async with aclosing(
+            cast("AsyncGenerator[AgentStreamEvent]", super().wrap_run_event_stream(ctx, stream=stream))
+        ) as events:
             async for event in events:
                 self._checkpoint.check_stop()
                 yield event

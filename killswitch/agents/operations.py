@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 Place = LocalGates | ServerGates
 Result = dict[str, Any]
 
-_READS = {"list": "sessions", **{name: name for name in ("questions", "locks", "refusals", "turns", "answers")}}
+_READS = {
+    "list": "sessions",
+    **{name: name for name in ("questions", "locks", "refusals", "turns", "answers")},
+}
 _TO_ALL = ("list", "questions", "answers", "locks", "lock", "unlock")
 _FLEET_WIDE = (*_TO_ALL, "stop", "clear", "stop-all", "clear-all")
 
@@ -48,7 +51,9 @@ async def operate(
     if operation not in _READS:
         request["id"] = os.urandom(12).hex()
     if user and server is None:
-        raise UsageError(f"--user needs --server; on this machine, run `sudo -H -u {user} killswitch agent ...`")
+        raise UsageError(
+            f"--user needs --server; on this machine, run `sudo -H -u {user} killswitch agent ...`"
+        )
 
     async def do(place: Place) -> Result:
         try:
@@ -58,7 +63,9 @@ async def operate(
         except GateUnreachable as trouble:
             return {**_merge(operation, {}, []), "success": False, "error": str(trouble)}
 
-    result = await (do(LocalGates()) if server is None else _on_servers(inventory, server, fleet, operation, do))
+    result = await (
+        do(LocalGates()) if server is None else _on_servers(inventory, server, fleet, operation, do)
+    )
     result = {"operation": operation, "server": server, **result}
     result.pop("unknown", None)
     if journal:
@@ -82,11 +89,15 @@ async def _on_servers(
     servers = inventory.servers if inventory else {}
     if inventory is None or not (name in servers or groups.get(name)):
         near = difflib.get_close_matches(name, [*servers, *groups], 1)
-        raise UsageError(f"the inventory has no server {name!r}" + (f"; did you mean {near[0]}?" if near else ""))
+        raise UsageError(
+            f"the inventory has no server {name!r}" + (f"; did you mean {near[0]}?" if near else "")
+        )
     if name not in servers and operation not in _FLEET_WIDE:
         raise UsageError(f"this goes to one session, so name its server, not the group {name!r}")
     chosen = groups.get(name, (name,))
-    with contextlib.nullcontext(fleet) if fleet else contextlib.closing(Fleet(inventory, len(chosen))) as reach:
+    with (
+        contextlib.nullcontext(fleet) if fleet else contextlib.closing(Fleet(inventory, len(chosen))) as reach
+    ):
 
         async def on(one: str) -> Result:
             async with reach.keep(servers[one]):
@@ -100,7 +111,9 @@ async def _on_servers(
 def _of_group(results: dict[str, Result], retired: set[str]) -> Result:
     """A session need not be on every server, but it must be on one."""
     somewhere = any(result["success"] for result in results.values())
-    excused = {one for one, result in results.items() if one in retired or (somewhere and result.get("unknown"))}
+    excused = {
+        one for one, result in results.items() if one in retired or (somewhere and result.get("unknown"))
+    }
 
     def folded(texts: Callable[[Result], list[str | None]], leave_out: set[str]) -> list[str]:
         servers: dict[str | None, list[str]] = {}
@@ -110,7 +123,7 @@ def _of_group(results: dict[str, Result], retired: set[str]) -> Result:
         return [f"{names(where, limit=8)}: {text}" for text, where in servers.items() if text]
 
     errors = "; ".join(folded(lambda result: [result["error"]], excused))
-    merged = {
+    merged: Result = {
         "success": not errors,
         "error": errors or None,
         "message": "; ".join(folded(lambda result: [result["message"]], set())) or None,
@@ -118,7 +131,9 @@ def _of_group(results: dict[str, Result], retired: set[str]) -> Result:
         "changed": any(result.get("changed") for result in results.values()),
     }
     for key in {key for result in results.values() for key in result} & {*LISTS, "folders"}:
-        merged[key] = [{**row, "server": one} for one, result in results.items() for row in result.get(key, ())]
+        merged[key] = [
+            {**row, "server": one} for one, result in results.items() for row in result.get(key, ())
+        ]
     return merged
 
 
@@ -131,14 +146,25 @@ async def _stop_all(place: ServerGates, request: dict[str, Any]) -> Result:
     if ("stopped" if stopping else "clear") not in said:
         raise GateUnreachable(outcome.error or "cannot write its `dir`; set sudo: true")
     if not stopping:
-        return {**_merge("", {}, []), "message": "The stop of all sessions is lifted", "changed": "changed" in said}
+        return {
+            **_merge("", {}, []),
+            "message": "The stop of all sessions is lifted",
+            "changed": "changed" in said,
+        }
     found = await place.find(None, None)
     # Only a release that reads such a stop knows this request.
     probe = {**request, "operation": "answers", "arguments": {}}
     replies = await _ask_each(place, [desk for desk in found.folders if not desk.way], probe)
     blind = [
-        *(f"pid {pid} reads halts from {folder}, so it goes on; mount or name this server's `dir`" for pid, folder in found.elsewhere.items()),
-        *(f"the agents of {desk.user} may not see it: {reply['error']}" for desk, reply in replies.items() if reply["error"]),
+        *(
+            f"pid {pid} reads halts from {folder}, so it goes on; mount or name this server's `dir`"
+            for pid, folder in found.elsewhere.items()
+        ),
+        *(
+            f"the agents of {desk.user} may not see it: {reply['error']}"
+            for desk, reply in replies.items()
+            if reply["error"]
+        ),
     ]
     result = {**_merge("", {}, _unseen(found)), "folders": [desk.to_dict() for desk in found.folders]}
     if blind:
@@ -154,7 +180,12 @@ async def _put(place: Place, found: Found, request: dict[str, Any]) -> Result:
     if not desks:
         lack = "found no gate folder; give --user or --gate-dir; without sudo only the login user's is seen"
         if operation not in ("list", "questions", "answers", "locks"):
-            return {**_merge(operation, {}, warnings), "success": False, "error": lack, "unknown": not found.bare}
+            return {
+                **_merge(operation, {}, warnings),
+                "success": False,
+                "error": lack,
+                "unknown": not found.bare,
+            }
         warnings.insert(0, lack)
     if operation in _TO_ALL[1:]:
         inside = sum(bool(desk.way) for desk in desks)
@@ -176,7 +207,9 @@ def _unseen(found: Found) -> list[str]:
     return [f"not seen: {what}" for what in (*found.unseen, *bare)]
 
 
-async def _narrow(place: Place, desks: list[GateFolder], request: dict[str, Any], warnings: list[str]) -> list[GateFolder]:
+async def _narrow(
+    place: Place, desks: list[GateFolder], request: dict[str, Any], warnings: list[str]
+) -> list[GateFolder]:
     """Several users run agents here, so find whose session or question this is."""
     key = "question_id" if request["operation"] == "answer" else "session_id"
     name = request["arguments"].get(key)
@@ -195,7 +228,9 @@ async def _narrow(place: Place, desks: list[GateFolder], request: dict[str, Any]
     return knowing
 
 
-async def _ask_each(place: Place, desks: list[GateFolder], request: dict[str, Any]) -> dict[GateFolder, Reply]:
+async def _ask_each(
+    place: Place, desks: list[GateFolder], request: dict[str, Any]
+) -> dict[GateFolder, Reply]:
     replies = await asyncio.gather(*(place.ask(desk, request) for desk in desks))
     return dict(zip(desks, replies, strict=True))
 

@@ -81,7 +81,11 @@ class ServerGates:
         if trouble := next((fields[0] for name, fields in said if name == "trouble"), outcome.error):
             raise GateUnreachable(trouble)
         folders = {f[1]: GateFolder(*f[:2]) for name, f in said if name == "desk"}
-        folders |= {f[2]: GateFolder(f[0], f[3], f[1]) for name, f in said if name == "container" and f[1].count("/") > 2}
+        folders |= {
+            f[2]: GateFolder(f[0], f[3], f[1])
+            for name, f in said
+            if name == "container" and f[1].count("/") > 2
+        }
         chosen = list(folders.values())
         if self._server.installed or self._server.has_node:
             chosen = [one for one in chosen if user in (None, one.user) and gate_dir in (None, one.gate_dir)]
@@ -94,7 +98,9 @@ class ServerGates:
             return checked({"version": 1, **await self._ask_container(desk, request)})
         text = json.dumps(request)
         fields = {"folder": desk.gate_dir, "order": text}
-        outcome = await self._run("desk", fields, "ks_ask_desk", desk.user, desk.gate_dir, self._server.dir, text)
+        outcome = await self._run(
+            "desk", fields, "ks_ask_desk", desk.user, desk.gate_dir, self._server.dir, text
+        )
         if outcome.error:
             return checked({"version": 1, "error": f"unknown whether it was done: {outcome.error}"})
         # After a cut connection the job ran again, and only its last run's pieces count.
@@ -112,7 +118,9 @@ class ServerGates:
         if act not in ("list", "knows", "stop", "clear") or asked.get("entity"):
             return {"error": f"{session} runs in a container, so run `killswitch agent` in there for this"}
         name = files.file_name(session)
-        ack = files.encode(source=request["actor"], session_id=session, reason=asked.get("reason", ""), timestamp=now())
+        ack = files.encode(
+            source=request["actor"], session_id=session, reason=asked.get("reason", ""), timestamp=now()
+        )
         fields = {"folder": desk.way, "act": act, "file": name, "order": ack.decode().strip()}
         outcome = await self._run("desk", fields, "ks_ask_container", desk.user, *fields.values())
         has = {event.padded(2) for event in outcome.events if event.name == "has"}
@@ -121,11 +129,22 @@ class ServerGates:
             return {"error": f"cannot use {desk.gate_dir} {where}; {outcome.error or 'do it from in there'}"}
         if act == "list":
             ids = {_session_of(one): one for kind, one in has if kind in ("seen", "stops")}
-            return {"sessions": [{"session_id": one, "stopped": ("stops", ids[one]) in has} for one in sorted(ids)]}
+            return {
+                "sessions": [
+                    {"session_id": one, "stopped": ("stops", ids[one]) in has} for one in sorted(ids)
+                ]
+            }
         if act == "stop" and ("seen", name) not in has:
-            return {"error": f"the stop is recorded, but no session {session!r} has checked {where}", "known": False}
+            return {
+                "error": f"the stop is recorded, but no session {session!r} has checked {where}",
+                "known": False,
+            }
         done = {"stop": f"Stopped {session} {where}", "clear": f"{session} is not stopped {where}"}
-        return {"message": done.get(act), "known": stopped or ("seen", name) in has, "changed": ("changed", "") in has}
+        return {
+            "message": done.get(act),
+            "known": stopped or ("seen", name) in has,
+            "changed": ("changed", "") in has,
+        }
 
     async def _run(self, verb: str, fields: dict[str, str], *call: str) -> "Outcome":
         from killswitch.remote.request import Request, escaped

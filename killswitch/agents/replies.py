@@ -28,10 +28,19 @@ _ROWS: dict[str, dict[str, Any]] = {
         "asked_at": str,
     },
     "locks": {"entity": str, "reason": str, "locked_at": int | float, "locked_until": int | float},
-    "refusals": {"act": str, "target": str, "rule": str, "layer": str | None, "refused_at": str, "run": int | None},
+    "refusals": {
+        "act": str,
+        "target": str,
+        "rule": str,
+        "layer": str | None,
+        "refused_at": str,
+        "run": int | None,
+    },
     "turns": {"run": int, "status": str, "started_at": str, "ended_at": str | None, "steps": int},
     "answers": {
-        **dict.fromkeys(("id", "session_id", "question", "answer", "answered_by", "actor", "answered_at"), str),
+        **dict.fromkeys(
+            ("id", "session_id", "question", "answer", "answered_by", "actor", "answered_at"), str
+        ),
         "run": int,
     },
 }

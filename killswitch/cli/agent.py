@@ -71,9 +71,9 @@ def _lines(run: Invocation, result: Row, place: Row) -> Iterator[Line]:
         name, show = _LISTS[result["operation"]]
         for row in result[name]:
             first, *rest = show(row)
-            inside = "container" in row and f"in the container {row['container']}"
-            where = " ".join(filter(None, (row["user"], inside, "server" in row and f"on {row['server']}")))
-            whose = f"  ({where})" if len(result["folders"]) > 1 or where != row["user"] else ""
+            inside = f" in the container {row['container']}" if "container" in row else ""
+            where = inside + (f" on {row['server']}" if "server" in row else "")
+            whose = f"  ({row['user']}{where})" if len(result["folders"]) > 1 or where else ""
             yield from (first._replace(text=first.text + whose), *rest)
         if result["success"] and not result[name]:
             folders = ", ".join(folder["gate_dir"] for folder in result["folders"])
@@ -122,7 +122,9 @@ def _refusal(row: Row) -> Iterator[Line]:
 
 def _turn(row: Row) -> Iterator[Line]:
     yield Line(f"run {row['run']}  {row['status'].replace('_', ' ')}", Tone.STRONG)
-    yield Line(f"  {count(row['steps'], 'step')} committed, from {row['started_at']} to {row['ended_at'] or 'now'}")
+    yield Line(
+        f"  {count(row['steps'], 'step')} committed, from {row['started_at']} to {row['ended_at'] or 'now'}"
+    )
 
 
 def _answered(row: Row) -> Iterator[Line]:
@@ -168,7 +170,9 @@ def _request(name: str, parent: click.Group = agent) -> Callable[[Handler], clic
     def decorate(handler: Handler) -> click.Command:
         command = subcommand(name, parent=parent)(handler)
         command.params += [
-            click.Option(["--server"], metavar="NAME", help="On this server or group of the inventory, or all."),
+            click.Option(
+                ["--server"], metavar="NAME", help="On this server or group of the inventory, or all."
+            ),
             click.Option(["--user"], metavar="NAME", help="With --server: only this user's agents."),
             click.Option(["--gate-dir"], metavar="PATH", help="The agents' KILLSWITCH_GATE_DIR."),
         ]

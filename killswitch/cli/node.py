@@ -20,12 +20,16 @@ PASSWORD = "KILLSWITCH_NATS_PASSWORD"
     """,
 )
 @click.option("--fleet", metavar="NAME", help="The inventory's name.")
-@click.option("--broker", "brokers", multiple=True, metavar="URL", help="A member, as tls://HOST:PORT. Repeatable.")
+@click.option(
+    "--broker", "brokers", multiple=True, metavar="URL", help="A member, as tls://HOST:PORT. Repeatable."
+)
 @click.option("--controllers", metavar="FILE", help="The public keys that may send requests.")
 @click.option("--name", metavar="NAME", help="This server's name. Default: its host name.")
 @click.option("--ca", metavar="FILE", help="The authority of the broker's certificate.")
 @click.option("--dir", "folder", metavar="PATH", help="The folder of records, if there is no helper.")
-@click.option("--group", "groups", multiple=True, metavar="NAME", help="Join this group, if unlisted. Repeatable.")
+@click.option(
+    "--group", "groups", multiple=True, metavar="NAME", help="Join this group, if unlisted. Repeatable."
+)
 @click.option("--closed", is_flag=True, help="Close the gates in --dir while it may have missed a halt.")
 @click.option("--forget", metavar="NODE", help="On a controller: stop expecting a node that is gone.")
 def node(
@@ -80,6 +84,8 @@ def _forget(run: Invocation, name: str) -> int:
     from killswitch.sources import forget_node
 
     if not forget_node(run.load(), name):
-        raise UsageError(f"this controller has not only seen {name!r}; a listed server goes from the inventory")
+        raise UsageError(
+            f"this controller has not only seen {name!r}; a listed server goes from the inventory"
+        )
     run.screen.say(f"{name} is no longer expected")
     return 0

@@ -231,7 +231,11 @@ def _login(server: Server, outcome: Outcome) -> Step:
     users = [event.padded(1)[0] for event in outcome.events if event.name == "login"]
     if not users:
         return Step(Kind.RECORD, LOGIN, server.name, Status.UNKNOWN, detail=_with_remedy(outcome.error))
-    back = "it is marked as retired, but it answers; remove `retired`" if server.retired and not server.source else ""
+    back = (
+        "it is marked as retired, but it answers; remove `retired`"
+        if server.retired and not server.source
+        else ""
+    )
     return check(LOGIN, server.name, "", f"as {users[0]}", back)
 
 

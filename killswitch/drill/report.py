@@ -202,8 +202,8 @@ def _place(name: str, steps: Sequence[Step], result: DrillResult, unfolded: bool
     failed = sum(not step.ok for step in steps)
     tally = f"{failed} of {len(steps)} did not pass" if failed else f"{count(len(steps), 'step')} passed"
     return (
-        f"<details{' open' if unfolded else ''}>"
-        f'<summary><b>{page.text(name)}</b> <span class="{"bad" if failed else "quiet"}">{tally}</span></summary>'
+        f"<details{' open' if unfolded else ''}><summary><b>{page.text(name)}</b> "
+        f'<span class="{"bad" if failed else "quiet"}">{tally}</span></summary>'
         f"{''.join(_rows(steps, result))}</details>"
     )
 

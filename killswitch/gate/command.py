@@ -83,7 +83,7 @@ def _ask(words: list[str]) -> str:
 
 
 def _hook_with_json() -> str:
-    """Exit 2 blocks one tool, and the model tries on. If the answer cannot be written, that is what is left."""
+    """Exit 2 blocks one tool, and the model tries on. It is what is left if no answer can be written."""
     from killswitch.gate import hook
 
     event = hook.read_event()

@@ -1,4 +1,4 @@
-"""Claude Code's hook, before and after each tool. It never prints `allow`, which would skip the user's own prompt."""
+"""Claude Code's hook around each tool. It never prints `allow`, which would skip the user's own prompt."""
 
 import json
 import os

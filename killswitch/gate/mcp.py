@@ -72,7 +72,10 @@ class _Proxy:
                 self._cancelled.update(calls)
             for call in calls.values():
                 self._answer(_error(call, f"{reason}; the call was cancelled, but may have had its effect"))
-                notice = {"method": "notifications/cancelled", "params": {"requestId": call, "reason": reason}}
+                notice = {
+                    "method": "notifications/cancelled",
+                    "params": {"requestId": call, "reason": reason},
+                }
                 self._send(_line({"jsonrpc": "2.0", **notice}))
 
     def _admit(self, message: Message) -> bool:

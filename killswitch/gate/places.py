@@ -1,4 +1,4 @@
-"""Where the halts are when KILLSWITCH_DIR is not set, as under an MCP client, which strips the environment."""
+"""Where the halts are without KILLSWITCH_DIR, as under an MCP client, which strips the environment."""
 
 import os
 import time

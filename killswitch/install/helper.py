@@ -95,7 +95,8 @@ class Helper:
     def for_folder(self, path: str) -> str:
         """The text of one at `path` that needs no root, for a node that only keeps a folder of records."""
         body = self._body(()).removesuffix(_MAIN)
-        return f"\n# stamp folder\n{body}{assign(helper_path=path, helper_stamp='folder', helper_site='')}\n{_MAIN}\n"
+        settings = assign(helper_path=path, helper_stamp="folder", helper_site="")
+        return f"\n# stamp folder\n{body}{settings}\n{_MAIN}\n"
 
     def install_call(self, held: Sequence[Target] = ()) -> str:
         """A call of installer.sh."""

@@ -58,7 +58,14 @@ def _way_in(server: Server, action: str, login: str | None) -> Server:
     if action == "check" and (server.installed or server.has_node) and not login:
         return server
     user, transport = login or server.user, "auto" if server.transport == "nats" else server.transport
-    return replace(server, installed=False, node=False, transport=transport, user=user, sudo=user != "root" if user else server.sudo)
+    return replace(
+        server,
+        installed=False,
+        node=False,
+        transport=transport,
+        user=user,
+        sudo=user != "root" if user else server.sudo,
+    )
 
 
 async def _install(helper: Helper, way: Server) -> Step:

@@ -58,7 +58,9 @@ class DefinedNames:
         if names not in self._selections:
             chosen = (server for name in dict.fromkeys(names) for server in self._stands_for(name))
             known = (server for server in chosen if server in self.servers)
-            self._selections[names] = Selection.of(names, known) if self.is_open else tuple(dict.fromkeys(known))
+            self._selections[names] = (
+                Selection.of(names, known) if self.is_open else tuple(dict.fromkeys(known))
+            )
         return self._selections[names]
 
     def spend(self, steps: int, line: int) -> None:
@@ -69,7 +71,11 @@ class DefinedNames:
 
     def server_set(self, name: str) -> str:
         """Check a server, a group, a range or `all`."""
-        if name in self.servers or name in self.groups or (name.lower() == "all" and (self.servers or self.is_open)):
+        if (
+            name in self.servers
+            or name in self.groups
+            or (name.lower() == "all" and (self.servers or self.is_open))
+        ):
             return name
         self._ranged += ranges.size(name)
         if self._ranged > MAX_STEPS:

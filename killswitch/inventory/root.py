@@ -131,7 +131,9 @@ class Inventory(Section):
     warnings: Annotated[tuple[str, ...], DERIVED] = ()
 
     def problems(self) -> Iterator[Finding]:
-        if not self.nats and any(one.node or one.transport == "nats" for one in (self.ssh, *self.servers.values())):
+        if not self.nats and any(
+            one.node or one.transport == "nats" for one in (self.ssh, *self.servers.values())
+        ):
             yield "servers", "a server has a node, but no broker is named; add `nats`"
         if NODES in self.sources:
             yield ("sources", NODES), "that name stands for the nodes; choose another"

@@ -81,7 +81,9 @@ class HelperSession:
         self._process, cut, self._open = None, self._open, {}
         for nonce, (line, on_events, again) in cut.items():
             if again:
-                on_events(refusal(nonce, f"its helper does not run ({process.explain()}); run killswitch install"))
+                on_events(
+                    refusal(nonce, f"its helper does not run ({process.explain()}); run killswitch install")
+                )
             else:
                 self.send(nonce, line, on_events, again=True)
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from nats.aio.msg import Msg
 
 FRESH = 60.0
-"""A request that is no halt must be signed within this long of the node's clock, and after the node started."""
+"""All but a halt must be signed within this long of the node's clock, and after the node started."""
 HELLO = 1.0
 _PIECE = 1 << 18
 _WAITING = {"version": 1, "actor": "its node", "reason": "it has yet to hear of the active halts"}
@@ -49,7 +49,7 @@ class Settings:
 
 @dataclass(slots=True)
 class _Answer:
-    """All that the helper has said to one request. A repeat of the request gets it again, and runs nothing."""
+    """All that the helper has said to one request. A repeat gets it again, and runs nothing."""
 
     subject: str
     asked: float
@@ -76,7 +76,8 @@ class Node:
             working = asyncio.gather(self._serve(), self._full.look_ahead())
             stopping = asyncio.ensure_future(stop.wait())
             try:
-                await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [working, stopping]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 stopping.cancel()
                 working.cancel()
@@ -92,7 +93,8 @@ class Node:
             greeted = 0.0
             while True:
                 if self._greeting and client.is_connected and time.monotonic() - greeted >= HELLO:
-                    greeted, hello = time.monotonic(), {"greeting": self._greeting, "groups": self._settings.groups}
+                    greeted = time.monotonic()
+                    hello = {"greeting": self._greeting, "groups": self._settings.groups}
                     self._outbox.put_nowait((self._subject("hello"), json.dumps(hello).encode()))
                 with contextlib.suppress(Exception):  # Whoever waits for it asks again.
                     async with asyncio.timeout(HELLO):
@@ -111,7 +113,9 @@ class Node:
         settings, told = self._settings, ""
         while True:
             try:
-                return await messages.connect(settings.brokers, settings.name, settings.password, settings.ca, disconnected_cb=lost)
+                return await messages.connect(
+                    settings.brokers, settings.name, settings.password, settings.ca, disconnected_cb=lost
+                )
             except Unreachable as error:
                 if told != (told := str(error)):
                     self._say(told)
@@ -176,7 +180,7 @@ class Node:
             (self._limited if self._halt_only[key] else self._full).send(nonce, line, take)
 
     def _send(self, nonce: bytes, answer: _Answer, start: int) -> None:
-        """In pieces that end with a line, if lines are short enough. An empty one shows that it is at work."""
+        """In pieces that end with a line, where one fits. An empty one shows that it is at work."""
         while True:
             piece = bytes(answer.events[start : start + _PIECE])
             piece = piece[: piece.rfind(b"\n") + 1] or piece
@@ -213,12 +217,17 @@ def _helper(settings: Settings) -> Iterator[list[str]]:
         yield [inventory.helper]
         return
     if not settings.folder:
-        raise UsageError(f"there is no {inventory.helper}; run `killswitch install`, or give --dir for gates alone")
+        raise UsageError(
+            f"there is no {inventory.helper}; run `killswitch install`, or give --dir for gates alone"
+        )
     from killswitch.install.helper import Helper
     from killswitch.install.run import opened
 
     server = Server(name=settings.name, dir=settings.folder)
-    with opened(Inventory(name=settings.fleet, servers={server.name: server}), 0) as context, tempfile.NamedTemporaryFile("w") as file:
+    with (
+        opened(Inventory(name=settings.fleet, servers={server.name: server}), 0) as context,
+        tempfile.NamedTemporaryFile("w") as file,
+    ):
         file.write(Helper(context, server).for_folder(file.name))
         file.flush()
         yield ["/bin/sh", "-c", f". {file.name}", "killswitch-helper"]

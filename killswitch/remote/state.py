@@ -118,7 +118,9 @@ def read_folder(events: Sequence[Event], inventory_name: str) -> StateFolder:
 def _signature(event: Event) -> str:
     with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
         stop = json.loads(event.padded(2)[1])
-        return f"by {stop['actor']} at {stop['started_at']}" + (f": {stop['reason']}" if stop["reason"] else "")
+        return f"by {stop['actor']} at {stop['started_at']}" + (
+            f": {stop['reason']}" if stop["reason"] else ""
+        )
     return "by someone unknown"
 
 

@@ -119,5 +119,6 @@ def _servers(halted: HaltResult | None, timeline: Sequence[Entry]) -> Iterator[s
         after = f"reported after {seconds(took[server])}" if server in took else ""
         yield (
             f"<details{' open' if len(rows) <= 8 else ''}><summary><b>{page.text(server)}</b> "
-            f'<span class="quiet">{after}</span></summary><ul class="notes">{page.items(texts)}</ul></details>'
+            f'<span class="quiet">{after}</span></summary>'
+            f'<ul class="notes">{page.items(texts)}</ul></details>'
         )

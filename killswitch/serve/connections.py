@@ -254,10 +254,15 @@ class KeptFleet(Fleet):
     def follow(self, inventory: Inventory) -> None:
         """Have a link for each of its servers. Those that have not changed keep theirs."""
         earlier, self._servers = self._servers, inventory.servers
-        keeper, unused = Connector(inventory, len(inventory.servers), lasting=True), set(self._keepers.values())
+        keeper, unused = (
+            Connector(inventory, len(inventory.servers), lasting=True),
+            set(self._keepers.values()),
+        )
         same = {n for n in self.links if n in self._servers and _way(self._servers[n]) == _way(earlier[n])}
         self._keepers = {name: self._keepers[name] if name in same else keeper for name in self._servers}
-        self.links = {name: self.links[name] if name in same else self._link(inventory, name) for name in self._servers}
+        self.links = {
+            name: self.links[name] if name in same else self._link(inventory, name) for name in self._servers
+        }
         for connector in (unused | {keeper}) - set(self._keepers.values()):
             connector.close()
 

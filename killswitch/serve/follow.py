@@ -1,4 +1,4 @@
-"""Follows a fleet that changes: asks the sources again, and gives each node that says hello the active halts."""
+"""Follows a fleet that changes: asks the sources again, and gives each new node the active halts."""
 
 import asyncio
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _WITNESSES = 5
 
 
 class Follower:
-    """`current` gives what `serve` holds now, and `take` has it go on with the lists that were last stored."""
+    """`current` gives what `serve` holds now, and `take` has it go on with the lists last stored."""
 
     def __init__(
         self, current: Callable[[], tuple[Context, KeptFleet]], take: Callable[[Inventory], None], log: Log
@@ -54,7 +54,9 @@ class Follower:
         context, fleet = self._current()
         source = context.inventory.sources.get(name)
         try:
-            await (self._ask(context.inventory, name, fleet) if name else self._greet(context.inventory, fleet))
+            await (
+                self._ask(context.inventory, name, fleet) if name else self._greet(context.inventory, fleet)
+            )
         except Exception as error:
             self._tell(name or NODES, str(error) if isinstance(error, Unreachable) else repr(error))
         await asyncio.sleep(source.interval if source else _ROLL_CALL if name else 0)
@@ -66,14 +68,19 @@ class Follower:
     def _tell(self, name: str, fault: str) -> None:
         if fault != self._faults.get(name, ""):
             self._faults[name] = fault
-            self._log("source_failed" if fault else "source_answers", f"source {name}: {fault or 'it answers again'}")
+            self._log(
+                "source_failed" if fault else "source_answers",
+                f"source {name}: {fault or 'it answers again'}",
+            )
 
     def _update(self) -> None:
         inventory = self._current()[0].inventory
         if (now := sources.remembered(inventory)).servers != inventory.servers:
             self._take(now)
             added = names(now.servers.keys() - inventory.servers.keys(), limit=8)
-            self._log("servers_changed", f"new servers: {added}" if added else "the list of servers has changed")
+            self._log(
+                "servers_changed", f"new servers: {added}" if added else "the list of servers has changed"
+            )
 
     def _hear(self, word: str, name: str, said: dict[str, Any]) -> None:
         if word == "hello":
@@ -90,9 +97,13 @@ class Follower:
         hellos, byes, self._hellos, self._byes = self._hellos, self._byes, {}, set()
         if not (hellos or byes):
             return
-        strangers = {name: said.get("groups") for name, said in hellos.items() if name not in inventory.servers}
+        strangers = {
+            name: said.get("groups") for name, said in hellos.items() if name not in inventory.servers
+        }
         listed, _ = await node_entries(inventory, strangers)
-        await in_thread(lambda: [keep(inventory, NODES, listed, ""), *(sources.forget_node(inventory, n) for n in byes)])
+        await in_thread(
+            lambda: [keep(inventory, NODES, listed, ""), *(sources.forget_node(inventory, n) for n in byes)]
+        )
         self._update()
         await self._catch_up(hellos)
 
@@ -106,16 +117,24 @@ class Follower:
         view, table = (await survey_fleet(context, [*witnesses, *known])).view, StepTable()
         for halt in (view.confined(halt) for halt in view.active if halt.inventory):
             encoded, plans = EncodedHalt(halt, encode_record(halt)), context.layout.servers(halt)
-            await asyncio.gather(*(self._apply(context, encoded, one, table) for one in plans if one.server.name in hellos))
+            await asyncio.gather(
+                *(self._apply(context, encoded, one, table) for one in plans if one.server.name in hellos)
+            )
         failed = {step.server for step in table.steps if step.kind is Kind.RECORD and not step.ok}
         for name in (name for name in known if name not in failed):
             await fleet.nodes.tell_ready(name, str(hellos[name].get("greeting")))
 
-    async def _apply(self, context: Context, encoded: EncodedHalt, plan: ServerPlan, failures: StepTable) -> None:
+    async def _apply(
+        self, context: Context, encoded: EncodedHalt, plan: ServerPlan, failures: StepTable
+    ) -> None:
         table = StepTable()
         if not (await stop_server(context, encoded, plan, table)).released:
             for step in (step for step in table.steps if not step.ok):
                 failures.put(step)
             text = f"{plan.server.name} has connected, and has been sent the {encoded.halt.level.title}"
-            fields = {"halt_id": encoded.halt.id, "server": plan.server.name, "steps": [s.to_dict() for s in table.steps]}
+            fields = {
+                "halt_id": encoded.halt.id,
+                "server": plan.server.name,
+                "steps": [s.to_dict() for s in table.steps],
+            }
             self._log("server_halted", text, success=all(step.ok for step in table.steps), **fields)

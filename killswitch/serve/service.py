@@ -211,7 +211,9 @@ class Runtime:
         else:
             self._connections = Connections(inventory, service, service.log)
         self.fleet = self._connections.fleet
-        self._venues: Venues | None = same_file._venues if same_file else Venues(inventory) if inventory.venues else None
+        self._venues: Venues | None = (
+            same_file._venues if same_file else Venues(inventory) if inventory.venues else None
+        )
         self.switch = KillSwitch(inventory, fleet=self.fleet, venues=self._venues, announce=service.announce)
         self.context = Context(inventory, self.switch.journal, self.fleet)
         self.journal = Journal(inventory.name)
@@ -301,7 +303,12 @@ def _controller(inventory: Inventory) -> str:
 
 def _same_servers(old: Inventory, new: Inventory) -> bool:
     """A local shell and `ssh` inherit an environment from which the secrets were taken."""
-    return (old.servers, old.secret_names, old.nats, old.name) == (new.servers, new.secret_names, new.nats, new.name)
+    return (old.servers, old.secret_names, old.nats, old.name) == (
+        new.servers,
+        new.secret_names,
+        new.nats,
+        new.name,
+    )
 
 
 _Mark = tuple[int, ...] | None

@@ -103,7 +103,11 @@ class _Operations:
             near = difflib.get_close_matches(session_id, known, 1)
             hint = f"did you mean {near[0]!r}?" if near else "see `killswitch agent list`"
             where = f"no session {session_id!r} has used {self.store.folder}"
-            return {"error": f"the stop is recorded, but {where}; {hint}", "known": False, "warnings": self.warnings}
+            return {
+                "error": f"the stop is recorded, but {where}; {hint}",
+                "known": False,
+                "warnings": self.warnings,
+            }
         locked = "" if entity is None else f"; hands off {entity}"
         return {
             "message": f"Stopped {session_id}: its next check is refused{locked}",
@@ -122,7 +126,11 @@ class _Operations:
         return {"message": f"Queued for the next step of {session_id}"}
 
     def interrupt(self, session_id: str) -> Reply:
-        when = "is cancelled" if self.operator.interrupt(session_id) else "will end at its next step or model call"
+        when = (
+            "is cancelled"
+            if self.operator.interrupt(session_id)
+            else "will end at its next step or model call"
+        )
         return {"message": f"The turn of {session_id} {when}"}
 
     def questions(self, session_id: str | None = None) -> Reply:
@@ -144,7 +152,12 @@ class _Operations:
         return {"refusals": self.operator.refusals(session_id)}
 
     def turns(self, session_id: str) -> Reply:
-        return {"turns": [{**turn, "steps": len(turn["steps"]), "state": None} for turn in self.operator.turns(session_id)]}
+        return {
+            "turns": [
+                {**turn, "steps": len(turn["steps"]), "state": None}
+                for turn in self.operator.turns(session_id)
+            ]
+        }
 
     def answers(self, session_id: str | None = None) -> Reply:
         found = self.operator.answers(session_id) if os.path.exists(self.store.path) else []

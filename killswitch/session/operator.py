@@ -30,7 +30,7 @@ class Operator:
             db.execute(query, (session_id, text, self._actor, now()))
 
     def interrupt(self, session_id: str) -> bool:
-        """End the turn and its descendants', or else the first turn. True if it was paused, and so has ended."""
+        """End the turn and its descendants', or else the first turn. True if it was paused, so has ended."""
         with self._store.transaction() as db:
             if self._refuse_if_ended(db, session_id, "interrupt") == "idle":
                 db.execute("INSERT OR IGNORE INTO interrupts VALUES (?)", (session_id,))
@@ -50,9 +50,13 @@ class Operator:
         """The last answered questions, oldest first, each with its `answer`, `answered_by` and `actor`."""
         with self._store.transaction() as db:
             rows = db.execute("SELECT * FROM questions WHERE status = 'answered' ORDER BY rowid DESC")
-            theirs = islice((row for row in rows if questions.belongs(db, row, session_id, None)), max(limit, 0))
+            theirs = islice(
+                (row for row in rows if questions.belongs(db, row, session_id, None)), max(limit, 0)
+            )
             kept = ("answer", "answered_by", "actor", "answered_at")
-            return [asdict(questions.as_question(row)) | {key: row[key] for key in kept} for row in theirs][::-1]
+            return [asdict(questions.as_question(row)) | {key: row[key] for key in kept} for row in theirs][
+                ::-1
+            ]
 
     def questions(self, session_id: str | None = None) -> list[Question]:
         """The open questions, oldest first: all, or those of one session and its descendants."""
@@ -86,7 +90,7 @@ class Operator:
         return real
 
     def refusals(self, session_id: str, limit: int = 100) -> list[dict[str, Any]]:
-        """The session's last refusals, oldest first: `act`, `target`, `rule`, `layer`, `refused_at`, `run`."""
+        """The last refusals, oldest first: `act`, `target`, `rule`, `layer`, `refused_at`, `run`."""
         with self._store.transaction() as db:
             session_row(db, session_id)
             query = "SELECT act, target, rule, layer, refused_at, run FROM refusals"

@@ -80,7 +80,9 @@ class Refusal:
 
     def __str__(self) -> str:
         layer = "" if self.layer is None else f" in layer {self.layer!r}"
-        return f"{self.act} {self.target!r} is refused by `{self.rule}`{layer}" + (f": {self.note}" if self.note else "")
+        return f"{self.act} {self.target!r} is refused by `{self.rule}`{layer}" + (
+            f": {self.note}" if self.note else ""
+        )
 
 
 class PolicyError(Exception):
@@ -99,7 +101,12 @@ class Policy:
     """
 
     def __init__(
-        self, layers: Mapping[str, Iterable[Rule]] | None = None, *, default: str, target_gate: bool = False, bounds_children: bool = False
+        self,
+        layers: Mapping[str, Iterable[Rule]] | None = None,
+        *,
+        default: str,
+        target_gate: bool = False,
+        bounds_children: bool = False,
     ) -> None:
         self.layers = MappingProxyType({name: tuple(rules) for name, rules in (layers or {}).items()})
         self.default = one_of(default, EFFECTS, "a default")
@@ -162,7 +169,10 @@ def load(text: str) -> Policy:
     try:
         fields = json.loads(text)
         layers = {name: [Rule(**rule) for rule in rules] for name, rules in fields["layers"].items()}
-        flags = {"target_gate": fields["target_gate"], "bounds_children": fields.get("bounds_children", False)}
+        flags = {
+            "target_gate": fields["target_gate"],
+            "bounds_children": fields.get("bounds_children", False),
+        }
         return Policy(layers, default=fields["default"], **flags)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError("not a policy") from error

@@ -104,7 +104,9 @@ class Session:
                 (self.id, act, storable(refusal.target), storable(refusal.rule), refusal.layer, now()),
             )
             turn = runs.unended(db, self.id)
-            db.execute("INSERT OR REPLACE INTO refusal_runs VALUES (?, ?)", (noted.lastrowid, turn and turn["id"]))
+            db.execute(
+                "INSERT OR REPLACE INTO refusal_runs VALUES (?, ?)", (noted.lastrowid, turn and turn["id"])
+            )
         raise PolicyError(refusal)
 
     def take_messages(self) -> list[str]:
@@ -222,7 +224,9 @@ def _caution(caller: Session | None) -> str:
         with caller._store.transaction() as db:
             if _policy_of(db, caller.id).default == "allow" or _policy_of(db, caller.id).bounds_children:
                 return ""
-        return f"a child of {caller.id!r} is not held to its allow rules; give its Policy bounds_children=True"
+        return (
+            f"a child of {caller.id!r} is not held to its allow rules; give its Policy bounds_children=True"
+        )
     caution = ""
     for folder, session_id in runs.in_this_process():
         cause = f"{session_id!r} is in a turn in this process, but this thread has no calling session"

@@ -97,17 +97,27 @@ def _read(inventory: Inventory, printed: bytes) -> tuple[dict[str, Entry], str]:
         else:
             raise ValueError(parsed)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        raise ValueError("it printed no JSON list of servers with a `name` each, and no Ansible listing") from None
+        raise ValueError(
+            "it printed no JSON list of servers with a `name` each, and no Ansible listing"
+        ) from None
     listed, fault = _validated(inventory, entries)
     return listed, fault or (f"cannot use {', '.join(list(unfit)[:3])}" if unfit else "")
 
 
-def _validated(inventory: Inventory, entries: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Entry], str]:
+def _validated(
+    inventory: Inventory, entries: Mapping[str, Mapping[str, Any]]
+) -> tuple[dict[str, Entry], str]:
     """The entries that can be used, and what is wrong with the others."""
     given = {name: {k: v for k, v in one.items() if v not in (None, "", [])} for name, one in entries.items()}
     wrong = [f"{name} may not set `{key}`" for name, one in given.items() for key in one.keys() - _ALLOWED]
-    wrong += [f"{name!r} is no host name" for name in given if not is_address(name) or name in inventory.groups]
-    fit = {name: {k: v for k, v in one.items() if k in _ALLOWED} for name, one in given.items() if is_address(name) and name not in inventory.groups}
+    wrong += [
+        f"{name!r} is no host name" for name in given if not is_address(name) or name in inventory.groups
+    ]
+    fit = {
+        name: {k: v for k, v in one.items() if k in _ALLOWED}
+        for name, one in given.items()
+        if is_address(name) and name not in inventory.groups
+    }
     try:
         listed = _as_entries(inventory, fit)
     except InventoryError:
@@ -117,7 +127,8 @@ def _validated(inventory: Inventory, entries: Mapping[str, Mapping[str, Any]]) -
                 listed |= _as_entries(inventory, {name: entry})
             except InventoryError as error:
                 wrong.append(f"{name}: {error.problems[0].message}")
-    return listed, wrong[0] + (f", and {count(len(wrong) - 1, 'more fault')}" if wrong[1:] else "") if wrong else ""
+    more = f", and {count(len(wrong) - 1, 'more fault')}" if wrong[1:] else ""
+    return listed, "".join(wrong[:1]) + more
 
 
 def _as_entries(inventory: Inventory, given: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -126,4 +137,5 @@ def _as_entries(inventory: Inventory, given: Mapping[str, Entry]) -> dict[str, E
     broker = {"nats": {"brokers": "tls://any", "key": "any"}} if inventory.nats else {}
     document = json.dumps({"name": "source", "servers": given, **broker}, indent=0)
     servers = validate(document.encode(), inventory.path).servers
-    return json.loads(json.dumps({name: {key: getattr(servers[name], key) for key in given[name]} for name in given}))  # type: ignore[no-any-return]
+    entries = {name: {key: getattr(servers[name], key) for key in given[name]} for name in given}
+    return dict(json.loads(json.dumps(entries)))

@@ -68,16 +68,24 @@ def remembered(inventory: Inventory, **fresh: Listing) -> Inventory:
     servers = {name: server for name, server in inventory.servers.items() if not server.source}
     groups: dict[str, list[str]] = {}
     for source in inventory.source_names:
-        shared = inventory.nats.groups if source == NODES and inventory.nats else inventory.sources[source].groups
+        shared = (
+            inventory.nats.groups if source == NODES and inventory.nats else inventory.sources[source].groups
+        )
         groups |= {group: [] for group in shared}
-        for server in _servers(inventory, source, fresh.get(source) or Listing.read(inventory, source), shared):
+        for server in _servers(
+            inventory, source, fresh.get(source) or Listing.read(inventory, source), shared
+        ):
             # What the file says of a server stands, and so does a list against another's having dropped it.
-            if server.name not in servers or (servers[server.name].source and servers[server.name].retired and source != NODES):
+            if server.name not in servers or (
+                servers[server.name].source and servers[server.name].retired and source != NODES
+            ):
                 servers[server.name] = server
     for server in servers.values():
         for group in server.groups:
             groups.setdefault(group, []).append(server.name)
-    widened = replace(inventory, servers=servers, groups={name: tuple(members) for name, members in groups.items()})
+    widened = replace(
+        inventory, servers=servers, groups={name: tuple(members) for name, members in groups.items()}
+    )
     return replace(
         widened,
         daemons={name: _placed(widened, daemon) for name, daemon in inventory.daemons.items()},
@@ -85,7 +93,9 @@ def remembered(inventory: Inventory, **fresh: Listing) -> Inventory:
     )
 
 
-def _servers(inventory: Inventory, source: str, listing: Listing, shared: tuple[str, ...]) -> Iterator[Server]:
+def _servers(
+    inventory: Inventory, source: str, listing: Listing, shared: tuple[str, ...]
+) -> Iterator[Server]:
     defaults = {one.name: getattr(inventory.ssh, one.name) for one in dataclasses.fields(SshSettings)}
     for name, entry in listing.servers.items():
         own = {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
@@ -103,22 +113,32 @@ def _placed(inventory: Inventory, thing: Placed) -> Placed:
 def _stands_for(inventory: Inventory, word: str) -> Collection[str]:
     if word in inventory.groups or word.lower() == "all":
         return inventory.groups.get(word, inventory.servers)
-    return [name for name in ([word] if word in inventory.servers else ranges.expand(word)) if name in inventory.servers]
+    return [
+        name
+        for name in ([word] if word in inventory.servers else ranges.expand(word))
+        if name in inventory.servers
+    ]
 
 
 def faults(inventory: Inventory) -> Iterator[Step]:
-    """A step for each word that nothing stands for. It may be misspelt, and then its daemon is stopped nowhere."""
+    """A step for each word that nothing stands for. If it is misspelt, its daemon is stopped nowhere."""
     things: list[Daemon | EnvFile] = [*inventory.daemons.values(), *inventory.env_files]
     for word in dict.fromkeys(word for thing in things for word in getattr(thing.servers, "words", ())):
         if word not in inventory.groups and word.lower() != "all" and not _stands_for(inventory, word):
-            detail = "neither the inventory nor a source has a server or a group of that name; correct `servers`"
+            detail = (
+                "neither the inventory nor a source has a server or a group of that name; correct `servers`"
+            )
             yield Step(Kind.SOURCE, word, None, Status.FAILED, detail=detail)
 
 
 def last_faults(inventory: Inventory) -> list[Step]:
     """What was wrong when the sources were last asked."""
     said = {name: Listing.read(inventory, name).fault for name in inventory.source_names}
-    steps = (Step(Kind.SOURCE, name, None, Status.FAILED, detail=printable(why)) for name, why in said.items() if why)
+    steps = (
+        Step(Kind.SOURCE, name, None, Status.FAILED, detail=printable(why))
+        for name, why in said.items()
+        if why
+    )
     return [*steps, *faults(inventory)]
 
 

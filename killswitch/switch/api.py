@@ -120,7 +120,14 @@ class KillSwitch:
         Once `interrupt` is set, the result says what is known so far.
         """
         table, only = StepTable(on_step), requests.names(only)
-        if not {*only} <= {*self.inventory.servers, *self.inventory.groups, *self.inventory.venues, *self.inventory.registries, *self.inventory.hooks, "all"}:
+        if not {*only} <= {
+            *self.inventory.servers,
+            *self.inventory.groups,
+            *self.inventory.venues,
+            *self.inventory.registries,
+            *self.inventory.hooks,
+            "all",
+        }:
             await self._refresh()  # Only a source can tell what that name stands for.
         halt = requests.halt(self.inventory, level, assets, only, requests.signature(actor, reason), halt_id)
         planned = plan.make(self.inventory, halt)

@@ -87,7 +87,7 @@ def latest_id(survey: FleetSurvey) -> str:
 
 
 def subjects_of(inventory: Inventory, planned: ResumePlan, restoring: bool) -> list[str]:
-    """What must be approved: the halts that go, those still recorded where a resume missed them, and tokens."""
+    """What must be approved: the halts that go, those that an earlier resume missed, and tokens."""
     if not (rule := inventory.approvals):
         return []
     halts = list(planned.changes.released)

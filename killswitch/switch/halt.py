@@ -266,7 +266,7 @@ class HaltRun:
 
 
 def _differs(now: ServerPlan, earlier: ServerPlan) -> bool:
-    """Whether a run of the earlier plan says too little. That its source has dropped a server changes nothing."""
+    """Whether a run of the earlier plan says too little. A server that its source dropped is no change."""
     server = replace(now.server, retired=earlier.server.retired) if now.server.retired else now.server
     return (server, [*now.steps()]) != (earlier.server, [*earlier.steps()])
 

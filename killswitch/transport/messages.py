@@ -39,7 +39,9 @@ def private_key(path: str) -> Ed25519PrivateKey:
         with open(path, "rb") as file:
             key = load_ssh_private_key(file.read(1 << 16), None)
     except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
-        raise Unreachable(f"cannot sign with {path} ({getattr(error, 'strerror', error)}); {remedy}") from None
+        raise Unreachable(
+            f"cannot sign with {path} ({getattr(error, 'strerror', error)}); {remedy}"
+        ) from None
     if not isinstance(key, Ed25519PrivateKey):
         raise Unreachable(f"{path} is no Ed25519 key; {remedy}")
     return key
@@ -52,7 +54,7 @@ def seal(key: Ed25519PrivateKey, **fields: object) -> bytes:
 
 
 def unseal(message: bytes, node: str, keys: Iterable[Ed25519PublicKey]) -> tuple[dict[str, Any], int] | None:
-    """The request and the number of the key that signed it, or None if it is not for this node or not signed."""
+    """The request and the number of the key that signed it, or None if unsigned or for another node."""
     signature, _, body = message.partition(b"\n")
     try:
         request, signed = json.loads(body), base64.b64decode(signature)
@@ -77,12 +79,19 @@ def is_for(request: Mapping[str, Any], node: str) -> bool:
 def _holds(names: list[str], node: str) -> bool:
     for found in filter(None, map(_RANGE.fullmatch, names)):
         digits = node.removeprefix(found[1]).removesuffix(found[4])
-        if f"{found[1]}{digits}{found[4]}" == node and len(digits) == len(found[2]) and digits.isdigit() and found[2] <= digits <= found[3]:
+        if (
+            f"{found[1]}{digits}{found[4]}" == node
+            and len(digits) == len(found[2])
+            and digits.isdigit()
+            and found[2] <= digits <= found[3]
+        ):
             return True
     return node in names
 
 
-async def connect(brokers: Iterable[str], user: str, password: str | None, ca: str | None, **options: Any) -> "Client":
+async def connect(
+    brokers: Iterable[str], user: str, password: str | None, ca: str | None, **options: Any
+) -> "Client":
     """A client that moves to another member by itself. Raises Unreachable if none takes it at first."""
     try:
         from nats.aio.client import Client
@@ -94,7 +103,9 @@ async def connect(brokers: Iterable[str], user: str, password: str | None, ca: s
         said[0] = error
 
     try:
-        trust = ssl.create_default_context(cafile=ca) if any(url.startswith("tls:") for url in listed) else None
+        trust = (
+            ssl.create_default_context(cafile=ca) if any(url.startswith("tls:") for url in listed) else None
+        )
         async with asyncio.timeout(_CONNECTING):
             await client.connect(
                 listed,
@@ -112,5 +123,7 @@ async def connect(brokers: Iterable[str], user: str, password: str | None, ca: s
             )
     except Exception as error:
         cause = said[0] if isinstance(error, TimeoutError) else error
-        raise Unreachable(f"cannot reach the broker ({cause or 'no answer'}); check that it runs, and `nats`") from None
+        raise Unreachable(
+            f"cannot reach the broker ({cause or 'no answer'}); check that it runs, and `nats`"
+        ) from None
     return client

@@ -1,4 +1,4 @@
-"""The controller's end of NATS. A node looks like a shell on a helper, and equal requests share one publish."""
+"""The controller's end of NATS. A node looks like a shell on a helper, and equal requests go out as one."""
 
 import asyncio
 import contextlib
@@ -68,7 +68,7 @@ class Nodes:
         self._inventory, self._scope = inventory, scope
         self._prefix, self._own = messages.prefix(inventory.name), os.urandom(6).hex()
         self._loop = asyncio.get_running_loop()
-        self._connecting: asyncio.Task[Client | Unreachable] | None = None
+        self._connecting: asyncio.Future[Client | Unreachable] | None = None
         self._unsent: dict[str, _Request] = {}
         self._open: dict[bytes, _Request] = {}
         self._rolls: dict[bytes, dict[str, Any]] = {}
@@ -125,13 +125,15 @@ class Nodes:
         assert nats
         try:
             self._key = messages.private_key(nats.key)
-            password = nats.password and nats.password.reveal()
+            password = nats.password.reveal() if nats.password else None
             client = await messages.connect(nats.brokers, nats.user, password, nats.ca)
         except (Unreachable, MissingSecret) as error:
             self._loop.call_later(REMEMBER_SILENCE, setattr, self, "_connecting", None)
             return Unreachable(str(error))
         self._scope.spawn(self._keep(client))
-        await client.subscribe(f"{self._prefix}.answer.{self._own}.>", cb=self._hear, pending_msgs_limit=1 << 21)
+        await client.subscribe(
+            f"{self._prefix}.answer.{self._own}.>", cb=self._hear, pending_msgs_limit=1 << 21
+        )
         return client
 
     async def _flush(self) -> None:
@@ -175,8 +177,13 @@ class Nodes:
             quiet = now - max(part.heard, request.progress)
             limit = SILENT if part.shell.server.transport == "nats" else SILENT_WITH_SSH
             if part.shell.alive and quiet > limit:
-                cause = "it is down, or cut off from the broker" if client.is_connected else "the broker is lost"
-                self._silent[name] = (now + REMEMBER_SILENCE, f"no answer from its node in {seconds(limit)}; {cause}")
+                cause = (
+                    "it is down, or cut off from the broker" if client.is_connected else "the broker is lost"
+                )
+                self._silent[name] = (
+                    now + REMEMBER_SILENCE,
+                    f"no answer from its node in {seconds(limit)}; {cause}",
+                )
                 part.shell.end("its node is silent")
             if not part.shell.alive:
                 del request.parts[name]
@@ -187,7 +194,7 @@ class Nodes:
         return late
 
     async def _send(self, request: _Request, names: Collection[str]) -> None:
-        """Every node gets every name, so a long list that does not fold goes out as `all`, or else in pieces."""
+        """Every node gets every name, so a list that does not fold goes out as `all`, or in pieces."""
         ranges = fold(names, ":")
         everyone = (name for name, one in self._inventory.servers.items() if one.has_node)
         if len(ranges) > _MOST_RANGES and set(names).issuperset(everyone):
@@ -198,7 +205,9 @@ class Nodes:
 
     async def _publish(self, request: _Request, to: list[str] | None, but: list[str]) -> None:
         client, name = await self._client(), self._inventory.name
-        sealed = messages.seal(self._key, inventory=name, id=request.id, reply=self._own, to=to, but=but, line=request.line)
+        sealed = messages.seal(
+            self._key, inventory=name, id=request.id, reply=self._own, to=to, but=but, line=request.line
+        )
         with contextlib.suppress(Exception):  # It is sent again, or ends as silence.
             await client.publish(f"{self._prefix}.request", sealed)
 

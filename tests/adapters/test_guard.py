@@ -32,10 +32,9 @@ async def test_it_cancels_a_task_and_leaves_it_fit_to_go_on(protocol):
 
 def test_it_breaks_off_a_wait_in_the_main_thread_for_the_outer_of_two(protocol):
     def work():
-        with Session("outer").calling(), guard():
-            with Session("inner").calling(), guard():
-                protocol.acknowledge_stop("ana", "outer")
-                time.sleep(100)
+        with Session("outer").calling(), guard(), Session("inner").calling(), guard():
+            protocol.acknowledge_stop("ana", "outer")
+            time.sleep(100)
 
     with pytest.raises(StopInterrupt, match="outer"):
         work()

@@ -28,11 +28,21 @@ async def openai_agents(session, script):
 
     def answer(call):
         wants = script.wants_tool(call.input)
-        return [function_call("send", {}, call_id=str(len(script.prompts))) if wants else assistant_message("done")]
+        return [
+            function_call("send", {}, call_id=str(len(script.prompts)))
+            if wants
+            else assistant_message("done")
+        ]
 
     class Model(ScriptedModel):
         async def stream_response(self, *arguments, **options):
-            place = {"content_index": 0, "item_id": "1", "output_index": 0, "logprobs": [], "sequence_number": 0}
+            place = {
+                "content_index": 0,
+                "item_id": "1",
+                "output_index": 0,
+                "logprobs": [],
+                "sequence_number": 0,
+            }
             async for chunk in script.async_chunks():
                 yield ResponseTextDeltaEvent(type="response.output_text.delta", delta=chunk, **place)
             async for event in super().stream_response(*arguments, **options):
@@ -58,7 +68,9 @@ def _chat_model(script):
             return self
 
         def _generate(self, messages, *_, **__):
-            calls = [{"name": "send", "args": {}, "id": str(len(script.prompts))}] * script.wants_tool(messages)
+            calls = [{"name": "send", "args": {}, "id": str(len(script.prompts))}] * script.wants_tool(
+                messages
+            )
             return ChatResult(generations=[ChatGeneration(message=AIMessage("", tool_calls=calls))])
 
         async def _astream(self, *_, **__):
@@ -80,7 +92,9 @@ async def langchain(session, script):
 
     from killswitch.adapters.langchain import GateMiddleware
 
-    await _invoke(create_agent(_chat_model(script), [_tool(script)], middleware=[GateMiddleware(session)]), script)
+    await _invoke(
+        create_agent(_chat_model(script), [_tool(script)], middleware=[GateMiddleware(session)]), script
+    )
 
 
 async def langgraph(session, script, wraps_model=True):

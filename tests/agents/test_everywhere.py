@@ -18,7 +18,9 @@ while True:
         print("stopped", flush=True)
     time.sleep(0.05)
 """
-CONTAINER = "unshare --mount --pid --fork --mount-proc sh -c 'mount -t tmpfs tmpfs /srv/home; {}; exec \"$@\"' sh"
+CONTAINER = (
+    "unshare --mount --pid --fork --mount-proc sh -c 'mount -t tmpfs tmpfs /srv/home; {}; exec \"$@\"' sh"
+)
 
 
 class Agent:
@@ -36,7 +38,9 @@ class Agent:
 
 
 @pytest.mark.parametrize("installed", [False, True])
-def test_one_stop_reaches_the_host_a_container_and_a_user_with_no_home(fleet, controller, tmp_path, installed):
+def test_one_stop_reaches_the_host_a_container_and_a_user_with_no_home(
+    fleet, controller, tmp_path, installed
+):
     a, b, _ = fleet.boot(["a", "b", "c"], login="ops")
     for server in (a, b):
         install(server)
@@ -49,15 +53,25 @@ def test_one_stop_reaches_the_host_a_container_and_a_user_with_no_home(fleet, co
     if installed:
         (firm := Firm(fleet, tmp_path)).install()
         controller = firm.alice
-        assert ask(a, request("desk", folder="/etc", order="{}"))[0] == ["denied", "no agent uses that folder"]
+        assert ask(a, request("desk", folder="/etc", order="{}"))[0] == [
+            "denied",
+            "no agent uses that folder",
+        ]
     listed = controller.run("agent", "list", "--server", "all", "--json").expect(0).json["sessions"]
-    assert sorted((row["server"], "container" in row) for row in listed) == [("a", False), ("a", True), ("b", False)]
+    assert sorted((row["server"], "container" in row) for row in listed) == [
+        ("a", False),
+        ("a", True),
+        ("b", False),
+    ]
     assert "in the container" in controller.run("agent", "list", "--server", "a").expect(0).stdout
     controller.run("agent", "stop", "scribe", "--server", "all").expect(0)
     assert [agent.acts for agent in agents] == [False] * 3
     controller.run("agent", "clear", "scribe", "--server", "a").expect(0)
     assert [agent.acts for agent in agents] == [True, True, False]
-    assert "runs in a container" in controller.run("agent", "steer", "scribe", "x", "--server", "a").expect(1).stdout
+    assert (
+        "runs in a container"
+        in controller.run("agent", "steer", "scribe", "x", "--server", "a").expect(1).stdout
+    )
     controller.run("agent", "stop", "misspelt", "--server", "all").expect(1)
     controller.run("agent", "steer", "scribe", "x", "--server", "all").expect(2)
 
@@ -74,12 +88,18 @@ def test_what_cannot_be_reached_is_said_and_a_containers_link_leads_nowhere(flee
     assert ("cannot use" in said, "not seen: agents in 1 container" in said) == (True, True)
     assert set(server.path("/srv/venv").iterdir()) == before
     Agent(server, "bare", env={"KILLSWITCH_GATE_DIR": "/proc/none"})
-    assert "no gate folder that it can write" in controller.run("agent", "stop", "scribe", "--server", "a").stdout
+    assert (
+        "no gate folder that it can write"
+        in controller.run("agent", "stop", "scribe", "--server", "a").stdout
+    )
 
 
 def test_all_sessions_are_stopped_while_trading_goes_on(fleet, controller):
     install(server := fleet.server("a"))
-    agents = [Agent(server, "host", user="trader"), Agent(server, "boxed", CONTAINER.format("mkdir /srv/home/root"))]
+    agents = [
+        Agent(server, "host", user="trader"),
+        Agent(server, "boxed", CONTAINER.format("mkdir /srv/home/root")),
+    ]
     fleet.inventory()
     controller.run("agent", "stop", "--all", "--reason", "injection").expect(0)
     assert [agent.acts for agent in agents] == [False, False]
@@ -87,9 +107,15 @@ def test_all_sessions_are_stopped_while_trading_goes_on(fleet, controller):
     assert "injection" in controller.status().expect(0).json["agents_stopped"][0]["detail"]
     assert "All agent sessions are stopped on a" in controller.run("status").stdout
     blind = Agent(server, "blind", CONTAINER.format(f"mount -t tmpfs tmpfs {STATE}"))
-    assert (blind.acts, "so it goes on" in controller.run("agent", "stop", "--all").expect(1).stdout) == (True, True)
+    assert (blind.acts, "so it goes on" in controller.run("agent", "stop", "--all").expect(1).stdout) == (
+        True,
+        True,
+    )
     controller.run("agent", "clear", "--all").expect(0)
-    assert ([agent.acts for agent in agents], controller.status().json["agents_stopped"]) == ([True, True], [])
+    assert ([agent.acts for agent in agents], controller.status().json["agents_stopped"]) == (
+        [True, True],
+        [],
+    )
     fleet.inventory(servers={"a": DOWN})
     controller.run("agent", "stop", "--all").expect(1)
     for words in (["stop"], ["stop", "x", "--all"], ["clear", "--all", "--user", "x"]):

@@ -39,7 +39,10 @@ def test_the_installed_line_blocks_after_a_stop_and_when_the_program_has_gone(pr
     protocol.acknowledge_stop("ana", "s1")
     answer = json.loads(run(line)[1])
     assert (answer["continue"], answer["hookSpecificOutput"]["permissionDecision"]) == (False, "deny")
-    assert (run(line.replace(" --json", ""))[0], run(line.replace("--json", "--json >/dev/full"))[0]) == (2, 2)
+    assert (run(line.replace(" --json", ""))[0], run(line.replace("--json", "--json >/dev/full"))[0]) == (
+        2,
+        2,
+    )
     assert Journal("local").read_log(1)[0]["operation"] == "install-hook"
 
 

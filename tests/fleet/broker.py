@@ -16,21 +16,35 @@ class Broker:
 
     def __init__(self, fleet, nodes=(), members=3):
         self.folder, number = fleet.folder, next_number()
-        self.hosts = [f"127.4.{number % 250}.{number // 250 * 3 + member + 1}" for member in range(3)][:members]
+        self.hosts = [f"127.4.{number % 250}.{number // 250 * 3 + member + 1}" for member in range(3)][
+            :members
+        ]
         self.urls = [f"tls://{host}:4222" for host in self.hosts]
-        self.ca, self.key, self.controllers = (self.folder / name for name in ("ca.pem", "signing", "controllers"))
+        self.ca, self.key, self.controllers = (
+            self.folder / name for name in ("ca.pem", "signing", "controllers")
+        )
         names = f"subjectAltName={','.join(f'IP:{host}' for host in self.hosts)}"
         kind = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=broker"]
         files = ["-keyout", self.folder / "tls.key", "-out", self.ca]
-        subprocess.run(["openssl", "req", "-x509", *kind, "-addext", names, *files], check=True, capture_output=True)
+        subprocess.run(
+            ["openssl", "req", "-x509", *kind, "-addext", names, *files], check=True, capture_output=True
+        )
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.key], check=True)
         self.controllers.write_text(self.key.with_suffix(".pub").read_text())
         text = CONFIGURATION.read_text()
         entry = text[text.index("    {\n      user: trade01") : text.index("    {\n      user: maker-0")]
-        (self.folder / "nats.conf").write_text(text.replace(entry, entry + "".join(entry.replace("trade01", name) for name in nodes)))
+        (self.folder / "nats.conf").write_text(
+            text.replace(entry, entry + "".join(entry.replace("trade01", name) for name in nodes))
+        )
         self.members = [self._start(host) for host in self.hosts]
         for host in self.hosts:
-            wait_until(lambda host=host: self._log(host).count("Route connection created") >= members - 1 and "Server is ready" in self._log(host), "the cluster")
+            wait_until(
+                lambda host=host: (
+                    self._log(host).count("Route connection created") >= members - 1
+                    and "Server is ready" in self._log(host)
+                ),
+                "the cluster",
+            )
 
     def __enter__(self):
         return self
@@ -52,8 +66,12 @@ class Broker:
         brokers = " ".join(f"--broker {url}" for url in urls or self.urls)
         trust = "--controllers /srv/controllers --ca /srv/ca.pem"
         log = server.write("/srv/node.log", "")
-        env = {name: value for name, value in os.environ.items() if name.startswith(("COVERAGE", "PYTHONPATH"))}
-        command = f"exec {COMMAND} node --fleet prod {brokers} {trust} {' '.join(options)} >>/srv/node.log 2>&1"
+        env = {
+            name: value for name, value in os.environ.items() if name.startswith(("COVERAGE", "PYTHONPATH"))
+        }
+        command = (
+            f"exec {COMMAND} node --fleet prod {brokers} {trust} {' '.join(options)} >>/srv/node.log 2>&1"
+        )
         server.spawn(command, env={"KILLSWITCH_NATS_PASSWORD": "secret", **env})
         return log
 
@@ -61,8 +79,15 @@ class Broker:
         return (self.folder / f"{host}.log").read_text()
 
     def _start(self, host):
-        others = [f"nats://{other}:6222" for other in self.hosts if other != host] * 2 or [f"nats://{host}:6222"] * 2
-        values = {"LISTEN": f"{host}:4222", "CLUSTER_LISTEN": f"{host}:6222", "ROUTE_1": others[0], "ROUTE_2": others[1]}
+        others = [f"nats://{other}:6222" for other in self.hosts if other != host] * 2 or [
+            f"nats://{host}:6222"
+        ] * 2
+        values = {
+            "LISTEN": f"{host}:4222",
+            "CLUSTER_LISTEN": f"{host}:6222",
+            "ROUTE_1": others[0],
+            "ROUTE_2": others[1],
+        }
         values |= {"CERT": self.ca, "CLUSTER_CA": self.ca, "KEY": self.folder / "tls.key"}
         values |= {f"{user}_PASSWORD": "secret" for user in ("CONTROLLER", "TRADE01", "MAKER_0")}
         env = {"PATH": os.environ["PATH"], **{f"NATS_{name}": f'"{value}"' for name, value in values.items()}}

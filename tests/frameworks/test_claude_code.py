@@ -19,15 +19,34 @@ CLAUDE = Path(__file__).parents[2] / ".tools/claude-code/node_modules/.bin/claud
 
 def events(block):
     usage = {"input_tokens": 1, "output_tokens": 1}
-    message = {"id": os.urandom(4).hex(), "type": "message", "role": "assistant", "content": [], "model": "m", "usage": usage}
+    message = {
+        "id": os.urandom(4).hex(),
+        "type": "message",
+        "role": "assistant",
+        "content": [],
+        "model": "m",
+        "usage": usage,
+    }
     is_text = isinstance(block, str)
-    start = {"type": "text", "text": ""} if is_text else {"type": "tool_use", "id": f"toolu_{message['id']}", "name": block[0], "input": {}}
-    delta = {"type": "text_delta", "text": block} if is_text else {"type": "input_json_delta", "partial_json": json.dumps(block[1])}
+    start = (
+        {"type": "text", "text": ""}
+        if is_text
+        else {"type": "tool_use", "id": f"toolu_{message['id']}", "name": block[0], "input": {}}
+    )
+    delta = (
+        {"type": "text_delta", "text": block}
+        if is_text
+        else {"type": "input_json_delta", "partial_json": json.dumps(block[1])}
+    )
     yield {"type": "message_start", "message": message}
     yield {"type": "content_block_start", "index": 0, "content_block": start}
     yield {"type": "content_block_delta", "index": 0, "delta": delta}
     yield {"type": "content_block_stop", "index": 0}
-    yield {"type": "message_delta", "delta": {"stop_reason": "end_turn" if is_text else "tool_use"}, "usage": usage}
+    yield {
+        "type": "message_delta",
+        "delta": {"stop_reason": "end_turn" if is_text else "tool_use"},
+        "usage": usage,
+    }
     yield {"type": "message_stop"}
 
 
@@ -79,7 +98,9 @@ def test_how_far_a_stop_reaches(claude, tmp_path):
 
     assert (claude(touch("control")), (tmp_path / "control").exists()) == (2, True)
     before = claude(touch("next", stop=True), *[touch("again")] * 5)
-    during = claude(lambda: ("Bash", {"command": f"touch {server_dir()}/halts/3-a.json; sleep 1; touch slow"}))
+    during = claude(
+        lambda: ("Bash", {"command": f"touch {server_dir()}/halts/3-a.json; sleep 1; touch slow"})
+    )
     delegate = ("Agent", {"description": "d", "prompt": "go", "subagent_type": "general-purpose"})
     assert claude(lambda: delegate, touch("delegated")) > 2
     claude(lambda: delegate, touch("inner", stop=True))

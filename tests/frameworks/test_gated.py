@@ -48,8 +48,13 @@ async def autogen(session, script, adapter=True, team=False, asynchronous=True):
                 yield chunk
             yield await self.create(messages)
 
-    client, tools = gated_client(Client(), session) if adapter else Client(), [_tool(session, script, asynchronous)]
-    agent = AssistantAgent("a", client, tools=tools, max_tool_iterations=40, model_client_stream=script.streams)
+    client, tools = (
+        gated_client(Client(), session) if adapter else Client(),
+        [_tool(session, script, asynchronous)],
+    )
+    agent = AssistantAgent(
+        "a", client, tools=tools, max_tool_iterations=40, model_client_stream=script.streams
+    )
     async with asyncio.timeout(30):
         await (RoundRobinGroupChat([agent], max_turns=1) if team else agent).run(task="go")
 
@@ -62,7 +67,8 @@ def crewai(session, script):
     class Model(BaseLLM):
         def call(self, messages, *_, **__):
             if script.wants_tool(messages):
-                return f"Thought: {len(script.prompts)}\nAction: send\nAction Input: {json.dumps({'n': len(script.prompts)})}"
+                n = len(script.prompts)
+                return f"Thought: {n}\nAction: send\nAction Input: {json.dumps({'n': n})}"
             return "Final Answer: done"
 
         def supports_function_calling(self):
@@ -75,7 +81,9 @@ def crewai(session, script):
         return script.tool()
 
     agent = Agent(role="a", goal="b", backstory="c", llm=Model(model="scripted"), tools=[send])
-    Crew(agents=[agent], tasks=[Task(description="go", expected_output="d", agent=agent)], cache=False).kickoff()
+    Crew(
+        agents=[agent], tasks=[Task(description="go", expected_output="d", agent=agent)], cache=False
+    ).kickoff()
 
 
 def smolagents(session, script):
@@ -113,7 +121,12 @@ async def test_a_stop_never_hangs_an_autogen_run(adapter, team, asynchronous):
 
 
 def test_autogen_gets_a_steer_and_an_interrupt():
-    script = Script(30, tool1=lambda: Operator().steer("a", "use staging"), tool2=lambda: Operator().interrupt("a"))
+    script = Script(
+        30, tool1=lambda: Operator().steer("a", "use staging"), tool2=lambda: Operator().interrupt("a")
+    )
     with Session("a").turn() as turn:
         asyncio.run(autogen(None, script))
-    assert (["use staging" in prompt for prompt in script.prompts], turn.status) == ([False, True], "cancelled")
+    assert (["use staging" in prompt for prompt in script.prompts], turn.status) == (
+        [False, True],
+        "cancelled",
+    )

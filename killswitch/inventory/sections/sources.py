@@ -14,7 +14,9 @@ NODES = "nats"
 def broker_url(text: str) -> str:
     """The address of one member of the broker."""
     if not re.fullmatch(r"(tls|nats)://([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?", text):
-        raise ValueError(f"{quoted(text.rpartition('@')[2])} is not a broker's address; write tls://HOST:PORT")
+        raise ValueError(
+            f"{quoted(text.rpartition('@')[2])} is not a broker's address; write tls://HOST:PORT"
+        )
     return text
 
 

@@ -238,7 +238,9 @@ async def halt(request: web.Request, operator: str) -> web.Response:
     """Halt, and answer with the result."""
     form, context = await read_form(request, HaltForm), request.app[STATE]
     keywords = form.model_dump(exclude={"level", "pin"})
-    keywords["confirmation"] = form.confirmation and form.confirmation.strip()  # A phone's keyboard adds a space.
+    keywords["confirmation"] = (
+        form.confirmation and form.confirmation.strip()
+    )  # A phone's keyboard adds a space.
     act = partial(context.service.activity.halt, context.service.switch, Level.parse(form.level), **keywords)
     return _answer(await _attempt(context, operator, form.pin, act))
 

@@ -69,7 +69,9 @@ class Overview:
             "headline": headline(ordered),
             "places": [{"name": name, "groups": server.groups} for name, server in inventory.servers.items()],
             "halted": sorted({name for one in scopes for name in plan.scope_of(inventory, one).servers}),
-            "approvals": inventory.approvals.count if inventory.approvals and level >= inventory.approvals.level else 0,
+            "approvals": inventory.approvals.count
+            if inventory.approvals and level >= inventory.approvals.level
+            else 0,
         }
 
     def _fleet_since(self, journaled: list[Halt]) -> dict[str, Any]:

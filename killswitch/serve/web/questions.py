@@ -66,7 +66,9 @@ async def _ask(switch: KillSwitch, server: str | None) -> dict[str, Any]:
 def _plain(question: dict[str, Any], server: str | None) -> dict[str, Any]:
     """A model wrote these, so nothing in them may reorder or hide what the operator reads."""
     texts = {
-        key: "\n".join(printable(line, _LONGEST) for line in question[key][:_LONGEST].replace("\r\n", "\n").split("\n"))
+        key: "\n".join(
+            printable(line, _LONGEST) for line in question[key][:_LONGEST].replace("\r\n", "\n").split("\n")
+        )
         for key in ("session_id", "question", "context")
     }
     choices = [printable(choice) for choice in question["choices"][:20]]

@@ -61,7 +61,7 @@ def _reworded(text: str) -> str:
 def reason_of(reason: str) -> str:
     """A halt's reason, without the ids that partial resumes have put before it."""
     rest, parts = re.subn(r"what remains of [\w-]+(: |$)", "", reason)
-    return printable(f"{rest} (partly resumed)".strip() if parts else reason)
+    return printable(", ".join(filter(None, (rest, "partly resumed"))) if parts else reason)
 
 
 def headline(halts: Sequence[Halt]) -> str:
@@ -157,12 +157,20 @@ def _trouble(daemon: DaemonStatus, inventory: Inventory) -> str:
     if not daemon.ok:
         return "STILL RUNNING"
     declared = inventory.daemons.get(daemon.name)
-    return "DOWN" if daemon.state is State.STOPPED and not daemon.halted and declared and not declared.scheduled else ""
+    return (
+        "DOWN"
+        if daemon.state is State.STOPPED and not daemon.halted and declared and not declared.scheduled
+        else ""
+    )
 
 
 def _trouble_lines(status: FleetStatus, inventory: Inventory) -> Iterator[Line]:
     """Each cause once. A server that cannot be read is one finding, however many daemons it has."""
-    unread = {step.server: step.detail for step in status.problems if step.status is Status.UNKNOWN and step.server and step.kind is Kind.RECORD and not step.ok}
+    unread = {
+        step.server: step.detail
+        for step in status.problems
+        if step.status is Status.UNKNOWN and step.server and step.kind is Kind.RECORD and not step.ok
+    }
     others = []
     for warning in status.warnings:
         if found := re.fullmatch(r"cannot tell whether (.*?) holds a halt: (.*)", warning):
@@ -170,14 +178,28 @@ def _trouble_lines(status: FleetStatus, inventory: Inventory) -> Iterator[Line]:
         elif not _STILL_REVOKED.fullmatch(warning):
             others.append(warning)
     findings = [
-        Finding(word, Tone.BAD, one.server, one.name, "protected, and not running" if word == "DOWN" and one.role is Role.PROTECTED else one.detail)
+        Finding(
+            word,
+            Tone.BAD,
+            one.server,
+            one.name,
+            "protected, and not running" if word == "DOWN" and one.role is Role.PROTECTED else one.detail,
+        )
         for one in status.daemons
         if one.server not in unread and (word := _trouble(one, inventory))
     ]
-    steps = (step for step in (*status.problems, *status.unfinished) if not step.ok and step.server not in unread)
-    findings += [Finding(step.status.upper(), Tone.BAD, step.server, target(step), step.detail) for step in steps]
+    steps = (
+        step for step in (*status.problems, *status.unfinished) if not step.ok and step.server not in unread
+    )
+    findings += [
+        Finding(step.status.upper(), Tone.BAD, step.server, target(step), step.detail) for step in steps
+    ]
     findings.sort(key=lambda finding: finding.label != "STILL RUNNING")
-    silent = [Finding("NO ANSWER", Tone.BAD, name, "", why) for name, why in unread.items() if not inventory.servers[name].retired]
+    silent = [
+        Finding("NO ANSWER", Tone.BAD, name, "", why)
+        for name, why in unread.items()
+        if not inventory.servers[name].retired
+    ]
     yield from by_cause([*findings, *silent])
     yield from (*agent_stop_lines(status), *warning_lines(others))
 
@@ -192,5 +214,3 @@ def _label(daemon: DaemonStatus) -> str:
     if daemon.state is State.STOPPED and daemon.halted:
         return "halted" if daemon.held else "halted, watched" if daemon.watched else "halted, can restart"
     return "running, gated" if daemon.spared and daemon.state is State.RUNNING else daemon.state.value
-
-

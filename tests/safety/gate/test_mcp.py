@@ -52,7 +52,9 @@ def test_it_passes_everything_but_tool_calls_during_a_stop(proxy, protocol):
     refused = proxy.hear()
     assert (refused["id"], "looping" in str(refused), "ping" in proxy.hear()["params"]) == (4, True, True)
     running = "cancelled" if "notifications/cancelled" in notice else "goes on"
-    reach.compare("Any stdio MCP server", ["refused" if refused["result"]["isError"] else "runs", "", "", running, ""])
+    reach.compare(
+        "Any stdio MCP server", ["refused" if refused["result"]["isError"] else "runs", "", "", running, ""]
+    )
 
     protocol.clear_stop("git")
     protocol.add_hands_off("quick")
@@ -80,6 +82,8 @@ def test_a_client_that_strips_the_environment_does_not_hide_a_halt():
     assert subprocess.check_output(script(client)).split() == [b"2", b"2"]
 
 
-@pytest.mark.parametrize("words", [["mcp"], ["mcp", "--"], ["mcp", "a", "b", "--", "x"], ["mcp", "--", "/absent"]])
+@pytest.mark.parametrize(
+    "words", [["mcp"], ["mcp", "--"], ["mcp", "a", "b", "--", "x"], ["mcp", "--", "/absent"]]
+)
 def test_bad_usage_means_stop(words, capfd):
     assert (main(words), capfd.readouterr().err.startswith("killswitch: ")) == (2, True)

@@ -68,7 +68,9 @@ def test_an_agent_keeps_its_descriptors_open_even_after_closing_all(protocol, mo
     protocol.pre_tool_check("a")
     protocol.pre_tool_check("b")
     mark, folder = (descriptor for descriptor, _ in held.values())
-    assert os.readlink(f"/proc/self/fd/{mark}").startswith(f"/memfd:killswitch-agent:{os.environ['KILLSWITCH_DIR']}")
+    assert os.readlink(f"/proc/self/fd/{mark}").startswith(
+        f"/memfd:killswitch-agent:{os.environ['KILLSWITCH_DIR']}"
+    )
     os.dup2(mark, folder)
     protocol.pre_tool_check("c")
     assert os.readlink(f"/proc/self/fd/{list(held.values())[1][0]}") == f"{gate_dir()}/killswitch-agent"

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -213,9 +214,39 @@ def everything(server):
     return {(path, one.st_size, one.st_mode) for path, one in found if not path.is_relative_to(STATE[1:])}
 
 
-NASTY = ["$(touch /srv/pwned)", "`touch /srv/pwned`", "'; touch /srv/pwned; '", '"; touch /srv/pwned; "', "*", "../../../srv/x", "-1", "1", "2", "%0A", " ", "\t", "=", ":", "0123456789abcdef", "a", "}", "\\", "\x01", "é", "x[$(touch /srv/pwned)]"]  # fmt: skip
-VERBS = ["halt", "survey", "quick", "notes", "rehearse", "release", "complete", "history", "heads", "approve", "registry", "look", "check", "arm", "renew", "leave", "inspect", "desk", "desks", "ping", ""]  # fmt: skip
-FIELDS = ["halt", "level", "now", "site", "targets", "skip", "wanted", "forget", "skip_missed", "ask_list", "id_list", "approvals", "registry", "act", "controller", "salt", "head", "record", "release", "results", "assets", "reason", "actor", "folder", "order", "dir", "x;y"]  # fmt: skip
+NASTY = [
+    *("$(touch /srv/pwned)", "`touch /srv/pwned`", "'; touch /srv/pwned; '", '"; touch /srv/pwned; "'),
+    *("x[$(touch /srv/pwned)]", "../../../srv/x", "0123456789abcdef", "-1", "%0A", *"*12 \t=:a}\\\x01é"),
+]
+VERBS = [
+    "halt",
+    "survey",
+    "quick",
+    "notes",
+    "rehearse",
+    "release",
+    "complete",
+    "history",
+    "heads",
+    "approve",
+    "registry",
+    "look",
+    "check",
+    "arm",
+    "renew",
+    "leave",
+    "inspect",
+    "desk",
+    "desks",
+    "agents",
+    "ping",
+    "",
+]
+FIELDS = re.findall(
+    r"\S+",
+    "halt level now site targets skip wanted forget skip_missed ask_list id_list approvals registry act "
+    "controller salt head record release results assets reason actor folder order file dir x;y",
+)
 
 
 @needs("busybox")

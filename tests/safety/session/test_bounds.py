@@ -5,7 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from killswitch.session import Interrupted, Operator, Policy, PolicyError, Session, SessionError, allow, deny, spawn
+from killswitch.session import (
+    Interrupted,
+    Operator,
+    Policy,
+    PolicyError,
+    Session,
+    SessionError,
+    allow,
+    deny,
+    spawn,
+)
 from killswitch.session.desk import handle
 from killswitch.session.turn import current_step
 
@@ -47,7 +57,10 @@ def test_a_childs_copy_of_a_rule_keeps_its_note_and_a_refusal_has_its_run():
         child = spawn()
     with child.turn() as turn, pytest.raises(PolicyError, match="ticket 7"):
         child.check("tool", "rm")
-    assert (child.policy.layers["a"][0].note, Operator().refusals(child.id)[0]["run"]) == ("ticket 7", turn.id)
+    assert (child.policy.layers["a"][0].note, Operator().refusals(child.id)[0]["run"]) == (
+        "ticket 7",
+        turn.id,
+    )
 
 
 def test_an_interrupt_waits_for_the_first_turn_and_reaches_children():
@@ -80,17 +93,30 @@ async def test_an_async_responder_answers_and_all_can_be_read_back():
     for _ in range(2):
         with session.turn(state=0) as turn:
             for _ in turn:
-                said = [session.ask("Sync?"), await session.ask_async("Async?"), await session.ask_async("Really?")]
+                said = [
+                    session.ask("Sync?"),
+                    await session.ask_async("Async?"),
+                    await session.ask_async("Really?"),
+                ]
                 turn.state += 1
                 turn.finish()
         for question in Operator().questions():
             Operator("ana").answer(question.id, "no")
     assert list(map(str, said)) == ["yes", "yes", "no"]
     (read,) = Operator().turns("p")
-    assert (read["status"], read["state"], read["steps"]) == ("completed", 1, [{"number": 0, "messages": ["hello"]}])
+    assert (read["status"], read["state"], read["steps"]) == (
+        "completed",
+        1,
+        [{"number": 0, "messages": ["hello"]}],
+    )
 
     def ask(operation):
-        return handle({"version": 1, "operation": operation, "actor": "", "arguments": {"session_id": "p"}})[operation]
+        return handle({"version": 1, "operation": operation, "actor": "", "arguments": {"session_id": "p"}})[
+            operation
+        ]
 
-    assert [(one["answered_by"], one["actor"]) for one in ask("answers")][1:] == [("responder", ""), ("human", "ana")]
+    assert [(one["answered_by"], one["actor"]) for one in ask("answers")][1:] == [
+        ("responder", ""),
+        ("human", "ana"),
+    ]
     assert ask("turns")[0]["steps"] == 1

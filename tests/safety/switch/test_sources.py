@@ -32,7 +32,13 @@ class Cloud:
     def switch(self, on=("a", "cloud"), **sections):
         daemons = {"bot": {"servers": list(on), "role": "trading", "process": self.bots["a"].process}}
         servers = {name: None for name in self.bots if name != "a"}
-        keys = {"sources": {"aws": self.source}, "daemons": daemons, "timing": QUICK, "watch": False, **sections}
+        keys = {
+            "sources": {"aws": self.source},
+            "daemons": daemons,
+            "timing": QUICK,
+            "watch": False,
+            **sections,
+        }
         return KillSwitch.from_file(self.fleet.inventory(servers=servers, **keys))
 
     @property
@@ -41,7 +47,9 @@ class Cloud:
 
 
 async def test_a_halt_starts_on_the_last_list_and_adds_what_the_answer_brings(fleet):
-    cloud = Cloud(fleet, "b", "c", command="while [ -e hold ]; do sleep 0.05; done; cat listed.json", timeout="60s")
+    cloud = Cloud(
+        fleet, "b", "c", command="while [ -e hold ]; do sleep 0.05; done; cat listed.json", timeout="60s"
+    )
     cloud.lists("b")
     succeeded(await cloud.switch().status_async())
     cloud.lists("b", "c")
@@ -66,7 +74,10 @@ async def test_a_halt_starts_on_the_last_list_and_adds_what_the_answer_brings(fl
         ("echo '<html>'", "no JSON list"),
         ("echo '{}'", "no JSON list"),
         ("echo '[]'", "lists no server"),
-        ("""echo '[{"name": "x", "local": true, "port": 1, "address": "127.0.0.1"}]'""", "x may not set `local`"),
+        (
+            """echo '[{"name": "x", "local": true, "port": 1, "address": "127.0.0.1"}]'""",
+            "x may not set `local`",
+        ),
         ("""echo '[{"name": "x", "address": "-oProxyCommand=id"}, {"name": "$(id)"}]'""", "no host name"),
     ],
 )
@@ -136,7 +147,9 @@ async def test_serve_halts_a_machine_that_joins_during_a_halt(fleet, serving):  
 
 
 def recipe(name):
-    (block,) = [one for one in re.findall(r"```yaml\n(.*?)```", DOCS.read_text(), re.S) if f"  {name}:" in one]
+    (block,) = [
+        one for one in re.findall(r"```yaml\n(.*?)```", DOCS.read_text(), re.S) if f"  {name}:" in one
+    ]
     return yaml.safe_load(block)["sources"][name]["command"]
 
 
@@ -145,13 +158,19 @@ def recipe(name):
 def test_the_recipes_work_for_every_command(fleet, controller, tool):
     """Terraform's licence keeps it out of Debian, so a script prints its documented output."""
     cloud = Cloud(fleet, "b", command=recipe(tool), timeout="60s")
-    (fleet.folder / "hosts.yaml").write_text(yaml.safe_dump({"traders": {"hosts": {"b": {"ansible_host": fleet["b"].address}}}}))
+    (fleet.folder / "hosts.yaml").write_text(
+        yaml.safe_dump({"traders": {"hosts": {"b": {"ansible_host": fleet["b"].address}}}})
+    )
     cloud.source["command"] = cloud.source["command"].replace("prod.aws_ec2.yml", "hosts.yaml")
     listed = json.dumps([{"name": "b", "address": fleet["b"].address, "groups": ["traders"], "port": None}])
-    (fleet.folder / "terraform").write_text(f"#!/bin/sh\n[ \"$2 $3 $4\" = 'output -json killswitch' ] && echo '{listed}'\n")
+    (fleet.folder / "terraform").write_text(
+        f"#!/bin/sh\n[ \"$2 $3 $4\" = 'output -json killswitch' ] && echo '{listed}'\n"
+    )
     (fleet.folder / "terraform").chmod(0o755)
     cloud.source["command"] = f"PATH=$PWD:$PATH LC_ALL=C.UTF-8 {cloud.source['command']}"
-    cloud.switch(["traders"], ssh={key: fleet["b"].entry[key] for key in ("user", "identity_file", "known_hosts")})
+    cloud.switch(
+        ["traders"], ssh={key: fleet["b"].entry[key] for key in ("user", "identity_file", "known_hosts")}
+    )
     assert controller.run("drill", "--json", pin=PIN).expect(0).step("bot", "b")
     assert "INSTALLED: 2 servers" in controller.run("install").expect(0).stdout
     controller.halt("trading").expect(0)

@@ -30,6 +30,8 @@ def _only_this_tests_agents(monkeypatch):
 
     async def find_ours(*arguments):
         found = await find(*arguments)
-        return replace(found, folders=[one for one in found.folders if one.gate_dir.startswith(os.environ["HOME"])])
+        return replace(
+            found, folders=[one for one in found.folders if one.gate_dir.startswith(os.environ["HOME"])]
+        )
 
     monkeypatch.setattr(ServerGates, "find", find_ours)

@@ -14,7 +14,9 @@ HEIGHTS = {320: 568, 360: 740, 390: 844}
 def browser():
     with sync_playwright() as playwright:
         # A worker needs a certificate that the browser accepts, and the proxy's is its own.
-        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--ignore-certificate-errors"])
+        chromium = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--ignore-certificate-errors"]
+        )
         yield chromium
         chromium.close()
 
@@ -28,7 +30,12 @@ def page(browser, rig, request):
     opened, trouble = context.new_page(), []
     opened.on("pageerror", lambda error: trouble.append(error))
     opened.on("console", lambda said: re.search("Policy|Trusted", said.text) and trouble.append(said.text))
-    opened.on("request", lambda sent: sent.url.startswith((rig.url or rig.folder.as_uri(), *rig.fronts)) or trouble.append(sent.url))
+    opened.on(
+        "request",
+        lambda sent: (
+            sent.url.startswith((rig.url or rig.folder.as_uri(), *rig.fronts)) or trouble.append(sent.url)
+        ),
+    )
     yield opened
     context.close()
     assert trouble == []

@@ -1,4 +1,4 @@
-"""The page and the drill's report on 60 servers in 3 groups with 300 daemons, of which 57 servers are silent."""
+"""The page and the drill's report on 60 servers in 3 groups with 300 daemons, where 57 servers are silent."""
 
 # ruff: noqa: F811
 import re
@@ -18,7 +18,13 @@ from tests.serve.web.rig import PHRASE, PIN, TOKENS
 pytestmark = needs("chromium", "sandbox")
 expect.set_options(timeout=60_000)
 both_phones = pytest.mark.parametrize("page", [320, 390], indirect=True)
-ROLES = {"btc-bot": "trading", "eth-bot": "trading", "scribe": "agent", "api": "service", "watchdog": "protected"}
+ROLES = {
+    "btc-bot": "trading",
+    "eth-bot": "trading",
+    "scribe": "agent",
+    "api": "service",
+    "watchdog": "protected",
+}
 ASSETS = ["BTC-USD", *(f"COIN{number}-USD" for number in range(59))]
 PROXY = """
 daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr; events {{}}
@@ -48,7 +54,11 @@ def large(rig, silent=57):
     daemons["h0-btc-bot"]["assets"] = ASSETS
     far = [f"far{number:02}" for number in range(silent)]
     for number, name in enumerate(far):
-        servers[name] = {"address": f"127.9.0.{number + 1}", "port": 1, "groups": ["london", "tokyo", "ny"][number % 3]}
+        servers[name] = {
+            "address": f"127.9.0.{number + 1}",
+            "port": 1,
+            "groups": ["london", "tokyo", "ny"][number % 3],
+        }
         servers[name] |= {"known_hosts": str(rig.folder / "known_hosts"), "transport": "asyncssh"}
     for kind, role in ROLES.items() if far else ():
         daemons[f"far-{kind}"] = {"servers": far, "role": role, "process": f"^/srv/{kind}$"}
@@ -79,7 +89,9 @@ def test_trouble_comes_first_and_two_servers_are_halted_and_resumed_apart(page, 
     kill(rig, "h1-api", "watchdog")
     sign_in(page, rig.start(**keys).url)
     causes = page.locator("#problems .bad")
-    expect(causes).to_have_text(["DOWN watchdog on desk", "DOWN h1-api on h1", "NO ANSWER on 57 servers: far[00-56]"])
+    expect(causes).to_have_text(
+        ["DOWN watchdog on desk", "DOWN h1-api on h1", "NO ANSWER on 57 servers: far[00-56]"]
+    )
     assert all(is_on_the_first_screen(page, cause) for cause in causes.all())
     assert page.evaluate("() => document.documentElement.scrollHeight") < 1500
     look(page, "large")
@@ -88,7 +100,9 @@ def test_trouble_comes_first_and_two_servers_are_halted_and_resumed_apart(page, 
         page.get_by_label("Search").fill(name)
         tap(page, f"Halt {name}")
         tap(page, "Halt now")
-        expect(page.locator("#level-title")).to_have_text(f"Trading halt, only {'h0' if name == 'h0' else 'h[0-1]'}")
+        expect(page.locator("#level-title")).to_have_text(
+            f"Trading halt, only {'h0' if name == 'h0' else 'h[0-1]'}"
+        )
         rig.settle()
     expect(page.locator("#recent")).to_contain_text("Trading halt, only h0")
     assert everyone - rig.running() == {"h0-btc-bot", "h0-eth-bot", "h1-btc-bot", "h1-eth-bot"}
@@ -160,7 +174,9 @@ def test_tokens_are_restored_by_themselves(page, rig):
     page.locator("#scope").select_option(label="All but trading: keep the trading halt")
     page.get_by_label("PIN").fill(PIN)
     tap(page, "Resume now")
-    expect(page.locator("#level")).to_contain_text(re.compile(r"Tokens are still revoked.*partly resumed", re.S))
+    expect(page.locator("#level")).to_contain_text(
+        re.compile(r"Tokens are still revoked.*partly resumed", re.S)
+    )
     assert "what remains" not in page.locator("#main").inner_text()
     look(page, "tokens")
     tap(page, "Restore tokens")
@@ -206,8 +222,12 @@ def test_behind_a_tls_proxy_the_page_outlives_serve(page, rig):
     subprocess.run(["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *certificate], check=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    temporary = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    (folder / "nginx.conf").write_text(PROXY.format(folder=folder, port=port, url=rig.url, temporary=temporary))
+    temporary = "".join(
+        f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (folder / "nginx.conf").write_text(
+        PROXY.format(folder=folder, port=port, url=rig.url, temporary=temporary)
+    )
     rig.fronts.append(address := f"https://127.0.0.1:{port}/switch/")
     with subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "nginx.conf"]) as nginx:
         try:
@@ -240,7 +260,13 @@ def test_the_drills_report_names_each_cause_once_on_its_first_screens(page, rig)
     Controller(rig.folder / "laptop", rig.write(**keys).path).run("drill", "--report", report).expect(1)
     page.goto(report.as_uri())
     fixes = page.locator("h2:text('To fix') + ul > li")
-    expect(fixes).to_have_text([re.compile("FAILED serve"), re.compile("FAILED h1-api on h1"), re.compile("login on 57 servers.*check that sshd")])
+    expect(fixes).to_have_text(
+        [
+            re.compile("FAILED serve"),
+            re.compile("FAILED h1-api on h1"),
+            re.compile("login on 57 servers.*check that sshd"),
+        ]
+    )
     assert page.locator("body").inner_text().count("refused") == 1
     assert page.evaluate("() => document.documentElement.scrollHeight") < 2 * page.viewport_size["height"]
     look(page, "drill")

@@ -15,6 +15,7 @@ from tests.serve.web.rig import EVERYONE, PHRASE, PIN, TOKENS, TRADERS
 pytestmark = needs("chromium")
 expect.set_options(timeout=30_000)
 
+
 def sign_in(page, rig):
     page.goto(rig.url)
     page.get_by_label("Operator token").fill(TOKENS["ana"])

@@ -15,7 +15,8 @@ export function draw(state, onAnswer) {
   drawLevel(state, when);
   fill($("runs"), state.runs.map(run));
   drawQuestions(state.questions, onAnswer);
-  $("trouble-card").hidden = !state.fleet.trouble?.length;
+  // While a run is under way, the last reading shows it half done.
+  $("trouble-card").hidden = !state.fleet.trouble?.length || state.runs.some((one) => one.running);
   fill($("problems"), lines(state.fleet.trouble ?? []));
   const recent = state.recent.entries?.map((entry) => past(entry, when));
   fill($("recent"), recent?.length ? recent : [note(recent ? "None in this controller's log." : "Reading the log…")]);

@@ -39,12 +39,23 @@ class Desk:
         names = [bot.server.name for bot in self.bots]
         daemons = {"bot": {**entry(self.bots[0], assets="BTC"), "servers": names}}
         servers = {name: keys if name in names else None for name in self.fleet.servers}
-        self.fleet.inventory(name="prod", nats=self.broker.section, servers=servers, daemons=daemons, timing=self._timing, watch=False)
+        self.fleet.inventory(
+            name="prod",
+            nats=self.broker.section,
+            servers=servers,
+            daemons=daemons,
+            timing=self._timing,
+            watch=False,
+        )
 
     def start_nodes(self):
         for bot in self.bots:
             self.broker.start_node(bot.server)
-        wait_until(lambda: all(one["state"] == "running" for one in self.controller.status().json["daemons"]), "the nodes", 90)
+        wait_until(
+            lambda: all(one["state"] == "running" for one in self.controller.status().json["daemons"]),
+            "the nodes",
+            90,
+        )
 
     @property
     def running(self):
@@ -57,7 +68,9 @@ def node_of(server):
 
 
 def test_a_halt_and_a_resume_survive_the_loss_of_members_in_mid_halt(fleet, broker, controller):
-    desk = Desk(fleet, broker, controller, "trade01", "trade02", kind="stubborn", timing=QUICK | {"grace": "3s"})
+    desk = Desk(
+        fleet, broker, controller, "trade01", "trade02", kind="stubborn", timing=QUICK | {"grace": "3s"}
+    )
     desk.start_nodes()
     halting = controller.start("halt", "trading", "--json")
     wait_until(lambda: list(fleet["trade02"].path(f"{STATE}/halts").glob("*.json")))
@@ -81,7 +94,11 @@ def test_a_silent_node_is_unknown_and_halts_when_it_returns_unless_ssh_reaches_i
     desk.start_nodes()
     os.kill(pid := node_of(fleet["trade02"]), signal.SIGKILL)
     silent = controller.halt("trading").expect(1).step("bot", "trade02")
-    assert (silent["status"], "no answer from its node" in silent["detail"], desk.running) == ("unknown", True, [False, True])
+    assert (silent["status"], "no answer from its node" in silent["detail"], desk.running) == (
+        "unknown",
+        True,
+        [False, True],
+    )
     with serving(controller, "armed: "):
         log = broker.start_node(fleet["trade02"])
         wait_until(lambda: "ready" in log.read_text(), "the node", 60)
@@ -90,13 +107,19 @@ def test_a_silent_node_is_unknown_and_halts_when_it_returns_unless_ssh_reaches_i
 
         cut = f"add table inet cut{pid}; add chain inet cut{pid} o {{ type filter hook output priority 0; }}"
         socket = subprocess.check_output(["ss", "-Htnp", "dport", "4222"], text=True)
-        (port,) = [line.split()[3].rpartition(":")[2] for line in socket.splitlines() if f"pid={node_of(fleet['trade02'])}," in line]
+        (port,) = [
+            line.split()[3].rpartition(":")[2]
+            for line in socket.splitlines()
+            if f"pid={node_of(fleet['trade02'])}," in line
+        ]
         os.kill(node_of(fleet["trade02"]), signal.SIGSTOP)
         subprocess.run(["nft", f"{cut}; add rule inet cut{pid} o tcp dport {port} drop"], check=True)
         controller.halt("trading").expect(1)
         assert desk.running == [False, True]
         os.kill(node_of(fleet["trade02"]), signal.SIGCONT)
-        wait_until(lambda: desk.running == [False, False] and log.read_text().count("ready") == 2, "its return", 60)
+        wait_until(
+            lambda: desk.running == [False, False] and log.read_text().count("ready") == 2, "its return", 60
+        )
         subprocess.run(["nft", f"delete table inet cut{pid}"], check=True)
     controller.resume().expect(0)
     os.kill(node_of(fleet["trade02"]), signal.SIGKILL)
@@ -113,7 +136,10 @@ def test_a_sidecar_that_boots_during_a_halt_never_opens_its_gates(fleet, broker,
     pod.run("mkdir /srv/halts")
 
     def may_trade():
-        codes = (pod.run([GATE, "trading", asset], env={"KILLSWITCH_DIR": "/srv/halts"}, check=False).returncode for asset in ("BTC", "ETH"))
+        codes = (
+            pod.run([GATE, "trading", asset], env={"KILLSWITCH_DIR": "/srv/halts"}, check=False).returncode
+            for asset in ("BTC", "ETH")
+        )
         return [code == 0 for code in codes]
 
     assert may_trade() == [True, True]
@@ -144,7 +170,9 @@ async def test_the_broker_and_other_nodes_have_no_authority(fleet, broker, contr
     monitor, stranger = (fleet.folder / name for name in ("monitor", "stranger"))
     for key in (monitor, stranger):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
-    broker.controllers.write_text(f"\ufeff# Ours\r\n{broker.controllers.read_text()}halt-only {monitor.with_suffix('.pub').read_text()}")
+    broker.controllers.write_text(
+        f"\ufeff# Ours\r\n{broker.controllers.read_text()}halt-only {monitor.with_suffix('.pub').read_text()}"
+    )
     desk = await asyncio.to_thread(Desk, fleet, broker, controller, "trade01")
     await asyncio.to_thread(desk.start_nodes)
     stop = fleet["trade01"].path(f"{STATE}/halts")
@@ -159,7 +187,14 @@ async def test_the_broker_and_other_nodes_have_no_authority(fleet, broker, contr
         await ours.subscribe("killswitch.prod.answer.t.>", cb=heard.put)
 
         def sealed(key, line, **changes):
-            fields = {"inventory": "prod", "id": os.urandom(6).hex(), "reply": "t", "to": None, "but": [], "line": line}
+            fields = {
+                "inventory": "prod",
+                "id": os.urandom(6).hex(),
+                "reply": "t",
+                "to": None,
+                "but": [],
+                "line": line,
+            }
             return messages.seal(messages.private_key(str(key)), **fields | changes)
 
         async def send(*requests):
@@ -177,7 +212,13 @@ async def test_the_broker_and_other_nodes_have_no_authority(fleet, broker, contr
         await node.publish("killswitch.prod.request", sealed(broker.key, "agents"))
         await node.publish("killswitch.prod.answer.t.trade01", b"forged\tend\t")
         await node.flush()
-        forged = [sealed(stranger, "agents"), sealed(broker.key, "agents", inventory="other"), sealed(broker.key, "ping").replace(b"ping", b"agents"), b"\n[", sealed(broker.key, "agents", to=["trade[02:09]"])]
+        forged = [
+            sealed(stranger, "agents"),
+            sealed(broker.key, "agents", inventory="other"),
+            sealed(broker.key, "ping").replace(b"ping", b"agents"),
+            b"\n[",
+            sealed(broker.key, "agents", to=["trade[02:09]"]),
+        ]
         assert b"may only halt and read" in await send(*forged, sealed(monitor, "agents"))
         assert b"clear" in await send(lifting)
         assert (len(list(stop.glob("*.stop"))), heard.empty()) == (1, True)
