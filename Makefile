@@ -50,7 +50,7 @@ mutants: system-packages tools $(VENV)/.installed
 	$(BIN)/python -m tests.mutants shell
 
 bench: $(BENCH_VENV)/.installed
-	@scripts/system-packages.sh pdsh clustershell
+	@scripts/system-packages.sh pdsh clustershell nats-server
 	scripts/bench.sh $(BENCH_VENV)/bin/python
 
 constraints:

@@ -7,7 +7,9 @@ in processor time (user and system) and process starts by the clock. Exit 1 if a
 """
 
 import argparse
+import asyncio
 import compileall
+import contextlib
 import json
 import os
 import statistics
@@ -19,10 +21,12 @@ import time
 import timeit
 
 import killswitch
-from killswitch.gate import StopProtocol, check_trading
+from killswitch.adapters import guard
+from killswitch.gate import StopInterrupt, StopProtocol, check_trading
 from killswitch.session import Session, spawn
 
 ACKS, STOPS, LOCKS, CALLS = 200_000, 200, 200, 500
+GUARD_US = 250_000
 EVENT = b'{"session_id": "scribe", "tool_name": "Edit", "tool_input": {"file_path": "/srv/app/src/main.py"}}'
 
 
@@ -96,6 +100,27 @@ def measure(folder, rounds):
     yield compare("killswitch-gate hook", 3, bare, per_start(command, "hook", stdin=EVENT), rounds)
 
 
+def guard_delays(folder, rounds):
+    """Seconds from a stop to the end of a guarded task."""
+    os.environ.update(KILLSWITCH_DIR=folder, KILLSWITCH_GATE_DIR=f"{folder}/guarded")
+    protocol = StopProtocol()
+
+    async def once(session, after):
+        stopped = []
+
+        def stop():
+            stopped.append(time.perf_counter())
+            protocol.acknowledge_stop("benchmark", session)
+
+        with contextlib.suppress(StopInterrupt):
+            async with guard(session):
+                asyncio.get_running_loop().call_later(after, stop)
+                await asyncio.sleep(60)
+        return time.perf_counter() - stopped[0]
+
+    return [asyncio.run(once(f"task-{number}", 0.1 * number / rounds)) for number in range(rounds)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rounds", type=int, default=41)
@@ -103,6 +128,9 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = list(measure(folder, options.rounds))
+        slowest = max(guard_delays(folder, options.rounds)) * 1e6
+    figures = {"baseline_us": GUARD_US, "us": slowest, "ratio": slowest / GUARD_US, "target": 1}
+    rows.append({"name": "guard at its slowest, against 250 ms", **figures, "met": slowest <= GUARD_US})
     if options.json:
         print(json.dumps(rows))
     else:

@@ -17,6 +17,7 @@ run race --servers 3 --rounds 7 --save "$races/few"
 run race --servers 100 --rounds 5 --save "$races/many"
 run chart docs/performance.png "$races/few" "$races/many"
 run fleets
+run nodes
 run tokens
 run holds
 run venues

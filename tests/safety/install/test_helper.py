@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import random
-import re
 import subprocess
 from pathlib import Path
 
@@ -219,34 +218,14 @@ NASTY = [
     *("x[$(touch /srv/pwned)]", "../../../srv/x", "0123456789abcdef", "-1", "%0A", *"*12 \t=:a}\\\x01é"),
 ]
 VERBS = [
-    "halt",
-    "survey",
-    "quick",
-    "notes",
-    "rehearse",
-    "release",
-    "complete",
-    "history",
-    "heads",
-    "approve",
-    "registry",
-    "look",
-    "check",
-    "arm",
-    "renew",
-    "leave",
-    "inspect",
-    "desk",
-    "desks",
-    "agents",
-    "ping",
-    "",
+    *("halt", "survey", "quick", "notes", "rehearse", "release", "complete", "history", "heads", "approve"),
+    *("registry", "look", "check", "arm", "renew", "leave", "inspect", "desk", "desks", "agents", "ping", ""),
 ]
-FIELDS = re.findall(
-    r"\S+",
-    "halt level now site targets skip wanted forget skip_missed ask_list id_list approvals registry act "
-    "controller salt head record release results assets reason actor folder order file dir x;y",
-)
+FIELDS = [
+    *("halt", "level", "now", "site", "targets", "skip", "wanted", "forget", "skip_missed", "ask_list"),
+    *("id_list", "approvals", "registry", "act", "controller", "salt", "head", "record", "release"),
+    *("results", "assets", "reason", "actor", "folder", "order", "file", "dir", "x;y"),
+]
 
 
 @needs("busybox")

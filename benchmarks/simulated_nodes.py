@@ -1,0 +1,100 @@
+"""Many simulated nodes in one process, and a bare NATS request to them. benchmarks/nodes.py runs both.
+
+    python -m benchmarks.simulated_nodes nodes|ask BROKER COUNT
+
+Each node is a subscription that answers under its own name. They share the check of a signature and one real
+helper, since on real machines that work runs side by side.
+"""
+
+import asyncio
+import functools
+import sys
+import time
+from pathlib import Path
+
+import nats
+
+REQUESTS, BARE = "killswitch.prod.request", b"bare"
+
+
+def name_of(number):
+    return f"n{number:05}"
+
+
+class SimulatedNodes:
+    """Writes to /srv/reached when the last of them has had a halt or a bare request."""
+
+    def __init__(self, client, count):
+        from cryptography.hazmat.primitives.serialization import load_ssh_public_key
+
+        from killswitch.node.helper import HelperSession
+        from killswitch.transport import messages
+
+        self.client, self.count, self.messages = client, count, messages
+        self.key = load_ssh_public_key(Path("/srv/controllers").read_bytes())
+        self.helper = HelperSession(["/usr/local/libexec/killswitch-prod"])
+        self.requests, self.answers, self.outbox, self.asked = {}, {}, asyncio.Queue(), 0
+
+    async def run(self):
+        for number in range(self.count):
+            await self.client.subscribe(REQUESTS, cb=functools.partial(self.take, name_of(number)))
+        await self.client.flush()
+        print("ready", flush=True)
+        while True:
+            await self.client.publish(*await self.outbox.get())
+
+    async def take(self, name, message):
+        if message.data == BARE:
+            self.asked += 1
+            self.count_in(self.asked % self.count or self.count)
+            self.outbox.put_nowait((f"killswitch.prod.answer.bare.{name}", b"ok"))
+            return
+        if not (request := self.requests.get(message.data)):
+            if not (signed := self.messages.unseal(message.data, name, [self.key])):
+                return
+            request = self.requests[message.data] = signed[0]
+        if self.messages.is_for(request, name) and request["line"] != self.messages.ROLL:
+            self.answer(request, f"killswitch.prod.answer.{request['reply']}.{name}")
+
+    def answer(self, request, subject):
+        nonce = request["id"].encode()
+        if nonce not in self.answers:
+            self.answers[nonce] = bytearray(), set()
+            self.helper.send(nonce, request["line"].encode(), functools.partial(self.pass_on, nonce))
+        events, subjects = self.answers[nonce]
+        if subject in subjects:
+            self.outbox.put_nowait((subject, b"%s 0\n%s" % (nonce, events)))
+            return
+        subjects.add(subject)
+        if events:
+            self.outbox.put_nowait((subject, b"%s 0\n%s" % (nonce, events)))
+        if request["line"].startswith("halt\t"):
+            self.count_in(len(subjects))
+
+    def pass_on(self, nonce, news):
+        events, subjects = self.answers[nonce]
+        for subject in subjects:
+            self.outbox.put_nowait((subject, b"%s %d\n%s" % (nonce, len(events), news)))
+        events += news
+
+    def count_in(self, reached):
+        if reached == self.count:
+            Path("/srv/reached").write_text(str(time.time()))
+
+
+async def ask(client, count):
+    answers = await client.subscribe("killswitch.prod.answer.bare.>")
+    await client.publish(REQUESTS, BARE)
+    for _ in range(count):
+        await answers.next_msg(30)
+
+
+async def main(role, broker, count):
+    user = "controller" if role == "ask" else "*"
+    client = await nats.connect(broker, user=user, password="secret")
+    await (ask(client, int(count)) if role == "ask" else SimulatedNodes(client, int(count)).run())
+    await client.close()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
