@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from killswitch.inventory import load
+from killswitch.remote import Fleet, Job
 from killswitch.remote.targets import owner
 from tests.fleet import PHRASE, PIN, needs, wait_until
 from tests.fleet.controller import COMMAND
@@ -380,3 +382,15 @@ def test_a_lease_is_armed_again_after_a_reboot(fleet, firm):
         lambda: list(server.path(f"{STATE}/halts").iterdir()) and not bot.running, "the lease to run out"
     )
     assert firm.alice.status().json["halts"][0]["actor"] == "lease@a"
+
+
+async def test_a_job_that_is_no_request_is_not_sent(fleet, firm):
+    server = fleet.server("a")
+    firm.install()
+    inventory = load(firm.alice.inventory)
+    with contextlib.closing(Fleet(inventory, 1)) as connections:
+        outcome = await connections.run(inventory.servers["a"], Job("touch /tmp/ran"))
+    assert ("use a login that has a shell" in outcome.error, server.path("/tmp/ran").exists()) == (
+        True,
+        False,
+    )

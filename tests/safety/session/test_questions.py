@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from killswitch.gate import HandsOffError, StopInterrupt
+from killswitch.gate import HandsOffError, StopInterrupt, StopProtocol
 from killswitch.session import AwaitingAnswer, Policy, PolicyError, Session, SessionError, spawn
 from tests.safety.gate.world import python, race, script
 
@@ -319,3 +319,15 @@ def test_words_are_never_permission(operator, protocol, tmp_path, channel, barri
     with pytest.raises(refusal) if barrier else contextlib.nullcontext():
         obedient_agent()
     assert (tmp_path / "sent").exists() == (barrier is None)
+
+
+def test_a_parent_that_is_stopped_withdraws_its_paused_childs_question(session, operator):
+    with contextlib.suppress(StopInterrupt), session.turn() as turn:
+        next(iter(turn))
+        child = spawn()
+        with contextlib.suppress(AwaitingAnswer):
+            ask_once(child)
+        assert len(operator.questions()) == 1
+        StopProtocol().acknowledge_stop("test", "scribe")
+        session.check("tool", "send")
+    assert (session.status, child.status, operator.questions()) == ("stopped", "cancelled", [])

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from killswitch import UsageError
+from killswitch.remote import jobs
 from killswitch.switch import guards, resume
 from killswitch.switch.pending import PendingUndo
 from tests.safety.rig import (
@@ -91,6 +92,25 @@ async def test_wait_ends_when_another_controller_resumes(fleet, bot, monkeypatch
     await until(lambda: any(one.name == "bot" for one in reported))
     await elsewhere(switch, monkeypatch, tmp_path).resume_async()
     assert "stopped retrying" in (await asyncio.wait_for(halting, 60)).warnings[0]
+
+
+async def test_wait_does_not_take_a_server_that_has_gone_silent_for_a_resume(fleet, bot, monkeypatch):
+    fleet.server("b")
+    switch, reported, interrupt = switch_for(fleet, bot, servers={"b": DOWN}), [], asyncio.Event()
+    halting = asyncio.create_task(
+        switch.halt_async(2, wait=True, on_step=reported.append, interrupt=interrupt)
+    )
+    await until(lambda: any(one.name == "bot" for one in reported))
+    asked, survey_job = [], jobs.survey_job
+    monkeypatch.setattr(
+        jobs, "survey_job", lambda *given, **more: asked.append(1) or survey_job(*given, **more)
+    )
+    await until(lambda: asked)
+    fleet["a"].power_off()
+    await until(lambda: len(asked) > 3)
+    assert not halting.done()
+    interrupt.set()
+    assert not any("stopped retrying" in warning for warning in (await halting).warnings)
 
 
 async def test_an_interrupted_resume_does_not_claim_a_halt_that_it_has_released(fleet, bot):

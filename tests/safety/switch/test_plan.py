@@ -5,6 +5,7 @@ import re
 import pytest
 
 from killswitch import KillSwitch, UsageError
+from killswitch.plan import suggestions
 from killswitch.switch import requests
 
 INVENTORY = """
@@ -163,3 +164,9 @@ def test_left_running_names_only_traders_that_the_halt_passes_over_on_its_own_se
     assert planning(2).left_running == ()
     assert planning(1, assets="BTC-USD", only="t2").left_running == ()
     assert planning(1, assets="BTC-USD", only="t1").left_running == ("eth",)
+
+
+def test_only_an_asset_that_nothing_trades_gets_a_suggestion(tmp_path):
+    (tmp_path / "killswitch.yaml").write_text(INVENTORY)
+    inventory = KillSwitch.from_file(tmp_path / "killswitch.yaml").inventory
+    assert suggestions(inventory, ["BTC-UDS", "ETH-USD", "GOLD"]) == {"BTC-UDS": "BTC-USD"}

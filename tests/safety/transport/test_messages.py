@@ -1,0 +1,102 @@
+"""What a controller publishes to a real broker, and which nodes take it."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from killswitch.inventory import load
+from killswitch.text import fold
+from killswitch.transport import Unreachable, messages
+from killswitch.transport.nodes import Nodes
+from killswitch.transport.tasks import TaskScope
+from tests.fleet import needs
+from tests.fleet.broker import Broker
+
+OURS, OTHER = Ed25519PrivateKey.generate(), Ed25519PrivateKey.generate()
+SCATTERED = [f"host-{number}x{number}y" for number in range(450)]
+
+
+def test_only_an_untouched_request_of_a_known_key_is_taken():
+    sealed, keys = messages.seal(OURS, to=None, but=[], line="ping"), [OTHER.public_key(), OURS.public_key()]
+    request, number = messages.unseal(sealed, "a", keys)
+    assert (request["line"], number) == ("ping", 1)
+    assert messages.unseal(sealed, "a", keys[:1]) is None
+    for spoiled in (sealed.replace(b"ping", b"pong"), sealed[:-1], b"", b"\n[]", b"\n" + b"[" * 100_000):
+        assert messages.unseal(spoiled, "a", keys) is None
+
+
+def test_a_range_holds_just_the_names_that_were_folded():
+    chosen = ["web02", "web03", "web04", "db1-eu", "db2-eu", "db3-eu", "solo"]
+    others = ["web01", "web05", "web3", "web003", "web0x", "02", "db2", "db2-us", "sol"]
+
+    def takers(**scope):
+        sealed = messages.seal(OURS, **scope)
+        return [name for name in chosen + others if messages.unseal(sealed, name, [OURS.public_key()])]
+
+    ranges = fold(chosen, ":")
+    assert len(ranges) == 3
+    assert (takers(to=ranges, but=[]), takers(to=None, but=ranges)) == (chosen, others)
+
+
+def test_a_key_that_cannot_sign_names_the_remedy(tmp_path):
+    for name, options in {"locked": ["ed25519", "-N", "words"], "other": ["ecdsa", "-N", ""]}.items():
+        subprocess.run(["ssh-keygen", "-q", "-f", tmp_path / name, "-t", *options], check=True)
+    for name in ("locked", "other", "other.pub", "absent"):
+        with pytest.raises(Unreachable, match=f"{name} .*ssh-keygen -t ed25519"):
+            messages.private_key(str(tmp_path / name))
+
+
+async def test_a_missing_client_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nats.aio.client", None)
+    with pytest.raises(Unreachable, match=r"\[nats\]"):
+        await messages.connect(["tls://127.0.0.1:1"], "controller", None, None)
+
+
+@needs("nats-server", "openssl")
+class TestWithABroker:
+    @pytest.fixture(autouse=True)
+    async def connected(self, fleet):
+        with Broker(fleet, members=1) as self.broker, contextlib.closing(TaskScope()) as scope:
+            servers = {name: {"transport": "nats"} for name in SCATTERED}
+            self.inventory = load(fleet.inventory(name="prod", nats=self.broker.section, servers=servers))
+            self.nodes = Nodes(self.inventory, scope)
+            listener = await messages.connect(self.broker.urls, "trade01", "secret", str(self.broker.ca))
+            self.published = await listener.subscribe("killswitch.prod.request")
+            await listener.flush()
+            yield
+            await listener.close()
+        await asyncio.sleep(0.1)  # The controller's client hangs up.
+
+    async def send(self, names, count):
+        """The first `count` requests that come of one line to each of these."""
+        shells = [await self.nodes.shell(self.inventory.servers[name]) for name in names]
+        for shell in shells:
+            shell.write(b"0123456789ab\tping\n")
+        sent = [await self.published.next_msg(30) for _ in range(count)]
+        return [json.loads(one.data.partition(b"\n")[2]) for one in sent]
+
+    async def test_the_whole_fleet_takes_one_publish(self):
+        (request,) = await self.send(SCATTERED, 1)
+        assert (request["to"], request["but"]) == (None, [])
+
+    async def test_a_part_of_it_is_named_in_pieces(self):
+        pieces = await self.send(SCATTERED[1:], 3)
+        assert sorted(name for piece in pieces for name in piece["to"]) == sorted(SCATTERED[1:])
+
+    async def test_the_same_line_twice_to_one_node_is_two_requests(self):
+        first, second = await self.send(SCATTERED[:1] * 2, 2)
+        assert (first["id"] != second["id"], first["to"], second["to"]) == (True, *[SCATTERED[:1]] * 2)
+
+    async def test_a_broker_that_hangs_is_not_taken_for_a_fleet_with_no_new_nodes(self):
+        assert await self.nodes.roll_call([]) == {}
+        os.kill(self.broker.members[0].pid, signal.SIGSTOP)
+        with pytest.raises(Unreachable, match="lost the broker"):
+            await self.nodes.roll_call([])
+        os.kill(self.broker.members[0].pid, signal.SIGCONT)
