@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from killswitch.actions.venues import HEARTBEAT, LINE_LIMIT
-from killswitch.actions.venues.cancel import Sweep, halt_step, rehearsal_step
+from killswitch.actions.venues.cancel import Sweep
 from killswitch.actions.venues.client import VenueUnusable
 from killswitch.actions.venues.described import connect
 from killswitch.actions.venues.exchange import Exchange
 from killswitch.actions.venues.orders import Account
+from killswitch.actions.venues.verdict import halt_step, rehearsal_step
 from killswitch.model import Kind, Status, Step
 
 
