@@ -20,15 +20,12 @@ class GateHooks(RunHooks[Any]):
     async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
         self._checkpoint.check(tool.name, _arguments(context))
 
-    async def on_llm_start(
-        self,
-        context: RunContextWrapper[Any],
-        agent: Agent[Any],
-        system_prompt: str | None,
-        input_items: list[Any],
-    ) -> None:
+    async def on_llm_start(self, *arguments: Any, **named: Any) -> None:
         # Hosted tools run inside the model's call, so this is the only place to stop them.
-        input_items.extend({"role": "user", "content": text} for text in self._checkpoint.said_in_step())
+        self._checkpoint.check_stop()
+        items = arguments[3] if arguments[3:] else named.get("input_items")
+        if items is not None:
+            items.extend({"role": "user", "content": text} for text in self._checkpoint.said_in_step())
 
     async def stream_events(self, run: RunResultStreaming) -> AsyncIterator[StreamEvent]:
         """In place of `run.stream_events()`, since the SDK has no hook between chunks."""
