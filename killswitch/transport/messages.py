@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import logging
 import os
 import re
 import ssl
@@ -25,6 +26,9 @@ LAST_EVENT = re.compile(rb"^[0-9a-f]{12}\t(end|exit)\t.*\n", re.MULTILINE)
 _RANGE = re.compile(r"(.*)\[([0-9]+):([0-9]+)\]([^0-9]*)")
 _PURPOSE = b"killswitch request 1\n"
 _CONNECTING = 2.0
+
+# nats-py starts TLS in a way that has asyncio print a harmless warning at each hang-up.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 
 
 def prefix(inventory_name: str) -> str:

@@ -78,7 +78,7 @@ def test_a_halt_and_a_resume_survive_the_loss_of_members_in_mid_halt(fleet, brok
         member.kill()
     assert controller.finish(halting).expect(0).step("bot", "trade02")["status"] == "done"
     assert desk.running == [False, False]
-    controller.resume().expect(0)
+    assert "eof_received" not in controller.resume().expect(0).stderr
     assert desk.running == [True, True]
 
     broker.members[2].kill()
