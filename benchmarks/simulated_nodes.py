@@ -8,6 +8,7 @@ helper, since on real machines that work runs side by side.
 
 import asyncio
 import functools
+import logging
 import sys
 import time
 from pathlib import Path
@@ -83,13 +84,20 @@ class SimulatedNodes:
 
 
 async def ask(client, count):
-    answers = await client.subscribe("killswitch.prod.answer.bare.>")
+    answers, done = [], asyncio.Event()
+
+    async def take(message):
+        answers.append(message.subject)
+        if len(answers) == count:
+            done.set()
+
+    await client.subscribe("killswitch.prod.answer.bare.>", cb=take)
     await client.publish(REQUESTS, BARE)
-    for _ in range(count):
-        await answers.next_msg(30)
+    await asyncio.wait_for(done.wait(), 60)
 
 
 async def main(role, broker, count):
+    logging.disable(logging.WARNING)
     user = "controller" if role == "ask" else "*"
     client = await nats.connect(broker, user=user, password="secret")
     await (ask(client, int(count)) if role == "ask" else SimulatedNodes(client, int(count)).run())

@@ -1,10 +1,12 @@
 """Reads the lines that the shell's `ks_emit` writes. Anything else on the stream is noise."""
 
+import functools
 import re
 import time
 from dataclasses import dataclass, field
 
 NONCE_LENGTH = 12
+_SHORT_LINE = 2000
 _LONGEST_LINE = 4_000_000
 _ESCAPES = {"%25": "%", "%0A": "\n", "%09": "\t"}
 _ESCAPE = re.compile("|".join(_ESCAPES))
@@ -39,6 +41,10 @@ def decode(line: str) -> tuple[str, ...]:
     return tuple(_ESCAPE.sub(lambda found: _ESCAPES[found[0]], field) for field in fields)
 
 
+# Most of what one server of a large fleet says, the others say too.
+_decode_shared = functools.lru_cache(maxsize=256)(decode)
+
+
 class EventReader:
     """Turns a stream's chunks into events, each with the nonce of its job."""
 
@@ -54,6 +60,6 @@ class EventReader:
         for line in lines:
             # A banner with no newline of its own may stand before the nonce.
             head, _, rest = line.decode(errors="surrogateescape").partition("\t")
-            if fields := decode(rest):
+            if fields := (_decode_shared if len(rest) < _SHORT_LINE else decode)(rest):
                 found.append((head[-NONCE_LENGTH:], Event(fields[0], fields[1:])))
         return found

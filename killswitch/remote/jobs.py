@@ -75,7 +75,21 @@ def halt_job(
     It ends by listing the records there, and which of the ids in `ask` are released. With `now`, no daemon
     has a grace. As text, that is a blank which the exported script fills in.
     """
-    job = _halt_job(site, halt.level, tuple(targets), frozenset(spare))
+    return _halt_job(site, halt, record, tuple(targets), frozenset(spare), tuple(ask), now)
+
+
+@functools.lru_cache(maxsize=16)
+def _halt_job(
+    site: Site,
+    halt: Halt,
+    record: str,
+    targets: tuple[Target, ...],
+    spare: frozenset[str],
+    ask: tuple[str, ...],
+    now: bool | str,
+) -> Job:
+    """Thousands of servers may run the same daemons, and then share one job."""
+    job = _fixed_halt_job(site, halt.level, targets, spare)
     who = assign(ks_halt=halt.id, ks_level=int(halt.level), ks_owner=owner(halt.inventory), ks_record=record)
     who += f" {assign(ks_hurry=now or '')}"
     request = Request.of(
@@ -84,7 +98,7 @@ def halt_job(
         level=str(int(halt.level)),
         now=now if isinstance(now, str) else _flag(now),
         site=_digest(site),
-        targets=tuple(targets),
+        targets=targets,
         ask_list=_ids(ask),
         record=record,
     )
@@ -94,7 +108,7 @@ def halt_job(
 
 
 @functools.lru_cache(maxsize=1024)
-def _halt_job(site: Site, level: Level, targets: tuple[Target, ...], spare: frozenset[str]) -> Job:
+def _fixed_halt_job(site: Site, level: Level, targets: tuple[Target, ...], spare: frozenset[str]) -> Job:
     """What does not change from one halt to the next, nor between servers that run the same daemons."""
     numbered = list(enumerate(targets))
     spared = {n for n, target in numbered if target.kind is Kind.DAEMON and target.name in spare}
