@@ -72,12 +72,15 @@ def simulated(options):
         )
         wait_until(lambda: "ready" in log.read_text(), "the nodes", 120)
 
+        output = stage.folder / "output"
+
         def lap(argv, env):
             """Seconds until the last node has it, seconds until the end, and megabytes."""
             began = time.time()
-            process = subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL)
+            with output.open("w") as file:
+                process = subprocess.Popen(argv, env=env, stdout=file)
             _, process.returncode, usage = os.wait4(process.pid, 0)
-            assert process.returncode == 0, log.read_text()
+            assert process.returncode == 0, log.read_text() + output.read_text()
             ended = time.time()
             return float(server.read("/srv/reached")) - began, ended - began, usage.ru_maxrss / 1024
 

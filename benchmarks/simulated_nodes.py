@@ -8,6 +8,7 @@ helper, since on real machines that work runs side by side.
 
 import asyncio
 import functools
+import gc
 import logging
 import sys
 import time
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import nats
 
+CONNECTIONS = 50
 REQUESTS, BARE = "killswitch.prod.request", b"bare"
 
 
@@ -25,24 +27,27 @@ def name_of(number):
 class SimulatedNodes:
     """Writes to /srv/reached when the last of them has had a halt or a bare request."""
 
-    def __init__(self, client, count):
+    def __init__(self, clients, count):
         from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
         from killswitch.node.helper import HelperSession
         from killswitch.transport import messages
 
-        self.client, self.count, self.messages = client, count, messages
+        self.clients, self.count, self.messages = clients, count, messages
         self.key = load_ssh_public_key(Path("/srv/controllers").read_bytes())
         self.helper = HelperSession(["/usr/local/libexec/killswitch-prod"])
         self.requests, self.answers, self.outbox, self.asked = {}, {}, asyncio.Queue(), 0
 
     async def run(self):
         for number in range(self.count):
-            await self.client.subscribe(REQUESTS, cb=functools.partial(self.take, name_of(number)))
-        await self.client.flush()
+            client = self.clients[number % len(self.clients)]
+            await client.subscribe(REQUESTS, cb=functools.partial(self.take, name_of(number)))
+        for client in self.clients:
+            await client.flush()
+        gc.freeze()
         print("ready", flush=True)
         while True:
-            await self.client.publish(*await self.outbox.get())
+            await self.clients[0].publish(*await self.outbox.get())
 
     async def take(self, name, message):
         if message.data == BARE:
@@ -98,9 +103,11 @@ async def ask(client, count):
 
 async def main(role, broker, count):
     logging.disable(logging.WARNING)
-    user = "controller" if role == "ask" else "*"
-    client = await nats.connect(broker, user=user, password="secret")
-    await (ask(client, int(count)) if role == "ask" else SimulatedNodes(client, int(count)).run())
+    if role == "nodes":
+        clients = [await nats.connect(broker, user="*", password="secret") for _ in range(CONNECTIONS)]
+        await SimulatedNodes(clients, int(count)).run()
+    client = await nats.connect(broker, user="controller", password="secret")
+    await ask(client, int(count))
     await client.close()
 
 

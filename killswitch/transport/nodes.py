@@ -23,6 +23,8 @@ AGAIN = 0.4
 SILENT, SILENT_WITH_SSH = 3.0, 1.0
 REMEMBER_SILENCE = 2.0
 _MOST_RANGES = 200
+_NODES_A_WAIT = 5000
+"""Each wait grows by itself for this many nodes, or the repeats would crowd out the answers."""
 
 
 class NodeShell(Stream):
@@ -59,6 +61,11 @@ class _Request:
     parts: dict[str, _Part] = field(default_factory=dict)
     progress: float = 0.0
     """When it went out, or a node last gave its first answer. A large fleet takes a while to be heard."""
+    news: float = 0.0
+    """When any node last said something new. The rest of a report may be queued behind that."""
+    repeated: float = 0.0
+    everyone: tuple[str, ...] = ()
+    """The nodes that it first went to."""
 
 
 class Nodes:
@@ -161,21 +168,27 @@ class Nodes:
                 unsent, self._unsent = self._unsent, {}
                 for request in unsent.values():
                     self._open[request.id.encode()], request.progress = request, self._loop.time()
-                    await self._send(request, request.parts)
-                if self._loop.time() >= due:
-                    due = self._loop.time() + AGAIN
+                    request.everyone = tuple(request.parts)
+                    await self._send(request, request.everyone)
+                if (now := self._loop.time()) >= due:
+                    was_busy, due = now > due + AGAIN, now + AGAIN
                     for request in list(self._open.values()):
-                        await self._send(request, self._unanswered(request, client))
+                        # Answers may be lying unread, so the controller's own delay is no node's silence.
+                        request.progress = now if was_busy else request.progress
+                        late = self._unanswered(request, client)
+                        # A repeat does no harm, and costs less than a long list that every node must read.
+                        is_scattered = len(fold(late, ":")) > _MOST_RANGES
+                        await self._send(request, request.everyone if is_scattered else late)
         finally:
             with contextlib.suppress(Exception):
                 await client.close()
 
     def _unanswered(self, request: _Request, client: "Client") -> list[str]:
         """The nodes to ask again. Those that have been silent for too long are given up."""
-        now, late = self._loop.time(), []
+        now, late, scale = self._loop.time(), [], 1 + len(request.everyone) // _NODES_A_WAIT
         for name, part in list(request.parts.items()):
-            quiet = now - max(part.heard, request.progress)
-            limit = SILENT if part.shell.server.transport == "nats" else SILENT_WITH_SSH
+            quiet = now - max(part.heard, request.progress, request.news if part.heard else 0)
+            limit = scale * (SILENT if part.shell.server.transport == "nats" else SILENT_WITH_SSH)
             if part.shell.alive and quiet > limit:
                 cause = (
                     "it is down, or cut off from the broker" if client.is_connected else "the broker is lost"
@@ -187,8 +200,9 @@ class Nodes:
                 part.shell.end("its node is silent")
             if not part.shell.alive:
                 del request.parts[name]
-            elif quiet >= AGAIN:
+            elif quiet >= scale * AGAIN and now >= request.repeated + (scale - 1) * AGAIN:
                 late.append(name)
+        request.repeated = now if late else request.repeated
         if not request.parts:
             del self._open[request.id.encode()]
         return late
@@ -225,7 +239,7 @@ class Nodes:
         request.progress = request.progress if part.heard else now
         part.heard = now
         if start <= part.received and (news := data[part.received - start :]):
-            part.received += len(news)
+            part.received, request.news = part.received + len(news), now
             part.shell.feed(news.replace(asked + b"\t", part.nonce + b"\t"))
             if messages.LAST_EVENT.search(news):
                 del request.parts[name]

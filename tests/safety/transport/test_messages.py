@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -14,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from killswitch.inventory import load
 from killswitch.text import fold
 from killswitch.transport import Unreachable, messages
-from killswitch.transport.nodes import Nodes
+from killswitch.transport.nodes import SILENT, Nodes
 from killswitch.transport.tasks import TaskScope
 from tests.fleet import needs
 from tests.fleet.broker import Broker
@@ -93,6 +94,16 @@ class TestWithABroker:
     async def test_the_same_line_twice_to_one_node_is_two_requests(self):
         first, second = await self.send(SCATTERED[:1] * 2, 2)
         assert (first["id"] != second["id"], first["to"], second["to"]) == (True, *[SCATTERED[:1]] * 2)
+
+    async def test_a_controller_that_was_too_busy_to_listen_does_not_call_a_node_silent(self):
+        busy, idle = [await self.nodes.shell(self.inventory.servers[name]) for name in SCATTERED[:2]]
+        busy.write(b"0123456789ab\tping\n")
+        await self.published.next_msg(30)
+        time.sleep(SILENT + 1)  # noqa: ASYNC251
+        await self.published.next_msg(30)
+        assert busy.alive
+        idle.write(b"0123456789ab\tping\n")
+        assert await asyncio.wait_for(idle.read(), 60) == b""
 
     async def test_a_broker_that_hangs_is_not_taken_for_a_fleet_with_no_new_nodes(self):
         assert await self.nodes.roll_call([]) == {}
