@@ -99,7 +99,7 @@ class TestWithABroker:
         busy, idle = [await self.nodes.shell(self.inventory.servers[name]) for name in SCATTERED[:2]]
         busy.write(b"0123456789ab\tping\n")
         await self.published.next_msg(30)
-        time.sleep(SILENT + 1)  # noqa: ASYNC251
+        time.sleep(SILENT + 1)
         await self.published.next_msg(30)
         assert busy.alive
         idle.write(b"0123456789ab\tping\n")
