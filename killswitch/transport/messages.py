@@ -2,13 +2,14 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import logging
 import os
 import re
 import ssl
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -101,7 +102,15 @@ async def connect(
         from nats.aio.client import Client
     except ImportError:
         raise Unreachable("nats-py is missing; install killswitch-orchestrator[nats]") from None
-    client, said, listed = Client(), [Exception("no answer")], list(brokers)
+
+    class Impatient(Client):
+        async def _attempt_reconnect(self) -> None:
+            """Over a dead link, nats-py would wait 30 s for TLS to close, and has no option for that."""
+            with contextlib.suppress(AttributeError):
+                self._transport._bare_io_writer.transport.abort()  # type: ignore[union-attr]
+            await super()._attempt_reconnect()
+
+    client, said, listed = Impatient(), [Exception("no answer")], list(brokers)
 
     async def note(error: Exception) -> None:
         said[0] = error
@@ -110,8 +119,8 @@ async def connect(
         trust = (
             ssl.create_default_context(cafile=ca) if any(url.startswith("tls:") for url in listed) else None
         )
-        async with asyncio.timeout(_CONNECTING):
-            await client.connect(
+        await _in_time(
+            client.connect(
                 listed,
                 user=user if password else None,
                 password=password,
@@ -125,9 +134,23 @@ async def connect(
                 name=f"{user} {os.getpid()}",
                 **options,
             )
+        )
     except Exception as error:
         cause = said[0] if isinstance(error, TimeoutError) else error
         raise Unreachable(
             f"cannot reach the broker ({cause or 'no answer'}); check that it runs, and `nats`"
         ) from None
     return client
+
+
+async def _in_time(connecting: Awaitable[None]) -> None:
+    """Python 3.11 can lose a cancellation inside nats-py, which then tries for ever. So it is repeated."""
+    attempt = asyncio.ensure_future(connecting)
+    try:
+        await asyncio.wait([attempt], timeout=_CONNECTING)
+    finally:
+        while attempt.cancel():
+            await asyncio.wait([attempt], timeout=0.02)
+    if attempt.cancelled():
+        raise TimeoutError
+    attempt.result()

@@ -19,6 +19,7 @@ from killswitch.transport.nodes import SILENT, Nodes
 from killswitch.transport.tasks import TaskScope
 from tests.fleet import needs
 from tests.fleet.broker import Broker
+from tests.safety.rig import until
 
 OURS, OTHER = Ed25519PrivateKey.generate(), Ed25519PrivateKey.generate()
 SCATTERED = [f"host-{number}x{number}y" for number in range(450)]
@@ -58,6 +59,28 @@ async def test_a_missing_client_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "nats.aio.client", None)
     with pytest.raises(Unreachable, match=r"\[nats\]"):
         await messages.connect(["tls://127.0.0.1:1"], "controller", None, None)
+
+
+async def test_a_client_that_misses_a_cancellation_still_gives_up(monkeypatch):
+    """Python 3.11's `wait_for` loses one that meets a refused connection, and nats-py then tries on."""
+    opening, missed = asyncio.open_connection, []
+
+    async def deaf(*_, **__):
+        try:
+            await asyncio.sleep(3600)
+        except asyncio.CancelledError:
+            missed.append(1)
+            if len(missed) > 6:
+                raise
+        return await opening("127.0.0.1", 1)
+
+    monkeypatch.setattr(asyncio, "open_connection", deaf)
+    monkeypatch.setattr(asyncio, "wait_for", lambda work, *_, **__: work)
+    connecting = asyncio.ensure_future(messages.connect(["nats://127.0.0.1:1"], "controller", None, None))
+    await asyncio.wait([connecting], timeout=30)
+    with pytest.raises(Unreachable, match="cannot reach the broker"):
+        connecting.result()
+    assert missed
 
 
 @needs("nats-server", "openssl")
@@ -104,6 +127,24 @@ class TestWithABroker:
         assert busy.alive
         idle.write(b"0123456789ab\tping\n")
         assert await asyncio.wait_for(idle.read(), 60) == b""
+
+    async def test_a_dead_link_is_given_up_before_tls_has_closed(self, monkeypatch):
+        monkeypatch.setattr(asyncio.constants, "SSL_SHUTDOWN_TIMEOUT", 3600)
+        lost = asyncio.Event()
+
+        async def note():
+            lost.set()
+
+        client = await messages.connect(
+            self.broker.urls, "trade01", "secret", str(self.broker.ca), disconnected_cb=note
+        )
+        os.kill(self.broker.members[0].pid, signal.SIGSTOP)
+        try:
+            assert await asyncio.wait_for(lost.wait(), 60)
+        finally:
+            os.kill(self.broker.members[0].pid, signal.SIGCONT)
+        await until(lambda: client.is_connected)
+        await client.close()
 
     async def test_a_broker_that_hangs_is_not_taken_for_a_fleet_with_no_new_nodes(self):
         assert await self.nodes.roll_call([]) == {}
