@@ -110,14 +110,12 @@ def _validated(
     """The entries that can be used, and what is wrong with the others."""
     given = {name: {k: v for k, v in one.items() if v not in (None, "", [])} for name, one in entries.items()}
     wrong = [f"{name} may not set `{key}`" for name, one in given.items() for key in one.keys() - _ALLOWED]
-    wrong += [
-        f"{name!r} is no host name" for name in given if not is_address(name) or name in inventory.groups
-    ]
-    fit = {
-        name: {k: v for k, v in one.items() if k in _ALLOWED}
-        for name, one in given.items()
-        if is_address(name) and name not in inventory.groups
-    }
+    fit: dict[str, Entry] = {}
+    for name, one in given.items():
+        if is_address(name) and name not in inventory.groups:
+            fit[name] = {k: v for k, v in one.items() if k in _ALLOWED}
+        else:
+            wrong.append(f"{name!r} is no host name")
     try:
         listed = _as_entries(inventory, fit)
     except InventoryError:
