@@ -15,7 +15,7 @@ from pathlib import Path
 import pexpect
 
 from killswitch.cli import main
-from tests.fleet import wait_until
+from tests.fleet import signal_all, wait_until
 from tests.fleet.controller import Run
 
 COMMAND = [sys.executable, "-m", "killswitch"]
@@ -72,8 +72,7 @@ class Desk:
         return set(self.pids().values())
 
     def _end_daemons(self):
-        for pid in self.pids():
-            os.kill(pid, signal.SIGKILL)
+        signal_all(self.pids(), signal.SIGKILL)
 
     def write(self, **keys):
         """Change top-level keys of the inventory. None removes one."""

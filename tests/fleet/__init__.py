@@ -4,7 +4,7 @@ from tests.fleet.controller import Controller, Run, untraced
 from tests.fleet.daemons import Daemon
 from tests.fleet.fleet import PHRASE, PIN, Fleet
 from tests.fleet.needs import needs, require
-from tests.fleet.processes import Deaths, wait_until
+from tests.fleet.processes import Deaths, signal_all, wait_until
 from tests.fleet.sandbox import enter_sandbox
 from tests.fleet.server import Server
 from tests.fleet.systemd import SystemdServer
@@ -22,6 +22,7 @@ __all__ = [
     "enter_sandbox",
     "needs",
     "require",
+    "signal_all",
     "untraced",
     "wait_until",
 ]

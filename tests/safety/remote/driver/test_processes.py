@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fleet import Controller, wait_until
+from tests.fleet import Controller, signal_all, wait_until
 from tests.safety.rig import entry, notes, step, succeeded, switch_for
 
 
@@ -171,8 +171,8 @@ def test_a_child_that_outlived_a_broken_halt_is_known_to_the_next(fleet, server,
     wait_until(lambda: not bot.pids, "the first signal")
     first.kill()
     first.communicate()
-    for pid in server.pids("^sh -s$"):
-        os.kill(pid, signal.SIGKILL)
+    # The job's subshells come and go, and each would carry on the halt.
+    wait_until(lambda: signal_all(shells := server.pids("^sh -s$"), signal.SIGKILL) or not shells)
     switch = switch_for(fleet, bot)
     assert (switch.status().daemons[0].state, bool(bot.children)) == ("running", True)
     succeeded(switch.halt(2))

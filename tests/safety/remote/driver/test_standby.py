@@ -10,7 +10,7 @@ from killswitch import KillSwitch
 from killswitch.remote import Fleet, Job, jobs
 from killswitch.remote.site import Site
 from killswitch.remote.targets import Target
-from tests.fleet import needs
+from tests.fleet import needs, signal_all
 from tests.safety.rig import entry, step, succeeded, switch_for, until
 
 pytestmark = needs("busybox", "mawk")
@@ -62,7 +62,6 @@ async def test_a_halt_does_without_them(fleet, fault):
         server.run("mount -o remount,bind,ro /tmp")
     async with armed(switch_for(fleet, bot).inventory) as switch:
         await until(lambda: len(scanners(server)) == (2 if fault == "killed" else 0))
-        for pid in scanners(server):
-            os.kill(pid, signal.SIGKILL)
+        signal_all(scanners(server), signal.SIGKILL)
         succeeded(await switch.halt_async(2))
     assert bot.gone
