@@ -42,7 +42,7 @@ function read_request(halt,    line, old, field, i, pid) {
         period[daemons] = field[2] ~ /^poll:/ ? substr(field[2], 6) + 0 : PROC == "" ? 5 : 0
     }
     newest = halt < old[1] + 0 && old[1] - halt < 5000 ? halt : old[1] - 16
-    for (i = 2; i in old; i++) if (look(pid = substr(old[i], length(PROC) + 2) + 0)) enqueue(pid)
+    for (i = 2; i in old; i++) if (look(pid = substr(old[i], length(PROC) + 2))) enqueue(pid)
 }
 
 function slurp(path,    text, line, parts, n, i) {
@@ -73,8 +73,9 @@ function look_around(    to, pid, age) {
     rotate("other", 10)
 }
 
+# A pid is always text: mawk 1.3.4 crashes on deleting from a large array that numbers index too.
 function welcome(from, to,    pid) {
-    for (pid = from + 1; pid <= to; pid++) { young[pid] = tick; delete told[pid] }
+    for (pid = from + 1; pid <= to; pid++) { young[pid ""] = tick; delete told[pid ""] }
 }
 
 function forget(pid) {
