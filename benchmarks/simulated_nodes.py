@@ -32,7 +32,9 @@ class SimulatedNodes:
 
         from killswitch.node.helper import HelperSession
         from killswitch.transport import messages
+        from tests.fleet.broker import secret_of
 
+        self.secrets = {name: secret_of(name) for name in map(name_of, range(count))}
         self.clients, self.count, self.messages = clients, count, messages
         self.key = load_ssh_public_key(Path("/srv/controllers").read_bytes())
         self.helper = HelperSession(["/usr/local/libexec/killswitch-prod"])
@@ -47,7 +49,10 @@ class SimulatedNodes:
         gc.freeze()
         print("ready", flush=True)
         while True:
-            await self.clients[0].publish(*await self.outbox.get())
+            subject, payload = await self.outbox.get()
+            if ".answer.bare." not in subject:
+                payload = self.messages.with_mac(self.secrets[subject.rpartition(".")[2]], subject, payload)
+            await self.clients[0].publish(subject, payload)
 
     async def take(self, name, message):
         if message.data == BARE:

@@ -16,6 +16,8 @@ spec:
       env:
         - name: KILLSWITCH_NATS_PASSWORD
           valueFrom: {secretKeyRef: {name: killswitch-maker-0, key: password}}
+        - name: KILLSWITCH_NODE_SECRET
+          valueFrom: {secretKeyRef: {name: killswitch-maker-0, key: secret}}
       volumeMounts:
         - {name: halts, mountPath: /halts}
         - {name: trust, mountPath: /trust, readOnly: true}

@@ -1,6 +1,7 @@
 """`killswitch node`."""
 
 import os
+import re
 
 import click
 
@@ -10,12 +11,13 @@ from killswitch.inventory.sections.servers import is_address
 from killswitch.inventory.sections.sources import broker_url
 from killswitch.model import UsageError
 
-PASSWORD = "KILLSWITCH_NATS_PASSWORD"
+PASSWORD, SECRET = "KILLSWITCH_NATS_PASSWORD", "KILLSWITCH_NODE_SECRET"
 
 
 @subcommand(
     json=False,
     examples="""
+    killswitch node --secret-for web07
     killswitch node --forget web07
     """,
 )
@@ -31,6 +33,7 @@ PASSWORD = "KILLSWITCH_NATS_PASSWORD"
     "--group", "groups", multiple=True, metavar="NAME", help="Join this group, if unlisted. Repeatable."
 )
 @click.option("--closed", is_flag=True, help="Close the gates in --dir while it may have missed a halt.")
+@click.option("--secret-for", metavar="NODE", help="On a controller: print that node's secret.")
 @click.option("--forget", metavar="NODE", help="On a controller: stop expecting a node that is gone.")
 def node(
     run: Invocation,
@@ -42,12 +45,16 @@ def node(
     folder: str | None,
     groups: tuple[str, ...],
     closed: bool,
+    secret_for: str | None,
     forget: str | None,
 ) -> int:
     """Take halts through NATS, on a server or beside a pod.
 
-    Its password at the broker comes from KILLSWITCH_NATS_PASSWORD.
+    Its password at the broker comes from KILLSWITCH_NATS_PASSWORD, and its own secret from
+    KILLSWITCH_NODE_SECRET.
     """
+    if secret_for is not None:
+        return _print_secret(run, secret_for)
     if forget is not None:
         return _forget(run, forget)
     if not (fleet and brokers and controllers):
@@ -62,6 +69,8 @@ def node(
         addresses = [broker_url(url) for url in brokers]
     except ValueError as error:
         raise UsageError(str(error)) from None
+    if not re.fullmatch("[0-9a-fA-F]{64}", secret := os.environ.get(SECRET, "").strip()):
+        raise UsageError(f"set {SECRET} to what `killswitch node --secret-for {name}` prints on a controller")
     from killswitch.node.node import Node, Settings
 
     settings = Settings(
@@ -69,6 +78,7 @@ def node(
         name=name,
         brokers=addresses,
         controllers=controllers,
+        secret=bytes.fromhex(secret),
         password=os.environ.get(PASSWORD),
         ca=ca,
         folder=folder and os.path.abspath(folder),
@@ -77,6 +87,22 @@ def node(
     )
     os.umask(0o022)
     run.drive(lambda stop: Node(settings, run.screen.say).run(stop))
+    return 0
+
+
+def _print_secret(run: Invocation, name: str) -> int:
+    from killswitch.inventory import MissingSecret
+    from killswitch.transport.messages import node_secret
+    from killswitch.transport.nodes import shared_secret
+
+    if not is_address(name):
+        raise UsageError(f"--secret-for {name!r} is not a host name; give the node's --name")
+    if not (inventory := run.load(screen=run.stderr)).nats:
+        raise UsageError("the inventory names no broker; add `nats`")
+    try:
+        click.echo(node_secret(shared_secret(inventory), inventory.name, name).hex())
+    except MissingSecret as error:
+        raise UsageError(str(error)) from None
     return 0
 
 

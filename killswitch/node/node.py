@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from nats.aio.client import Client
     from nats.aio.msg import Msg
 
-FRESH = 60.0
-"""All but a halt must be signed within this long of the node's clock, and after the node started."""
 HELLO = 1.0
 _PIECE = 1 << 18
 _WAITING = {"version": 1, "actor": "its node", "reason": "it has yet to hear of the active halts"}
@@ -40,6 +38,7 @@ class Settings:
     name: str
     brokers: Sequence[str]
     controllers: str
+    secret: bytes = field(repr=False)
     password: str | None = field(default=None, repr=False)
     ca: str | None = None
     folder: str | None = None
@@ -89,7 +88,8 @@ class Node:
     async def _serve(self) -> None:
         client = await self._connect()
         try:
-            await client.subscribe(f"{self._prefix}.request", cb=self._take)
+            for subject in ("request", f"request.{self._settings.name}"):
+                await client.subscribe(f"{self._prefix}.{subject}", cb=self._take)
             greeted = 0.0
             while True:
                 if self._greeting and client.is_connected and time.monotonic() - greeted >= HELLO:
@@ -98,11 +98,11 @@ class Node:
                     self._outbox.put_nowait((self._subject("hello"), json.dumps(hello).encode()))
                 with contextlib.suppress(Exception):  # Whoever waits for it asks again.
                     async with asyncio.timeout(HELLO):
-                        await client.publish(*await self._outbox.get())
+                        await self._publish(client, *await self._outbox.get())
         finally:
             self._wait_for_halts()
             with contextlib.suppress(Exception):
-                await client.publish(self._subject("bye"), b"{}")
+                await self._publish(client, self._subject("bye"), json.dumps({"at": time.time()}).encode())
                 await client.flush(1)
             await client.close()
 
@@ -120,6 +120,9 @@ class Node:
                 if told != (told := str(error)):
                     self._say(told)
             await asyncio.sleep(HELLO)
+
+    async def _publish(self, client: "Client", subject: str, payload: bytes) -> None:
+        await client.publish(subject, messages.with_mac(self._settings.secret, subject, payload))
 
     def _subject(self, word: str) -> str:
         return f"{self._prefix}.node.{word}.{self._settings.name}"
@@ -155,7 +158,9 @@ class Node:
             answer.asked = max(answer.asked, request["at"])
             self._send(nonce, answer, 0)
         else:
-            self._answers = {id: kept for id, kept in self._answers.items() if now - kept.asked < 2 * FRESH}
+            self._answers = {
+                id: kept for id, kept in self._answers.items() if now - kept.asked < 2 * messages.FRESH
+            }
             self._answers[nonce] = _Answer(subject, max(now, request["at"]))
             self._carry(nonce, request, key)
 
@@ -173,7 +178,7 @@ class Node:
             answer.events += events
             self._send(nonce, answer, len(answer.events) - len(events))
 
-        is_fresh = request["at"] >= self._started and abs(time.time() - request["at"]) <= FRESH
+        is_fresh = request["at"] >= self._started and abs(time.time() - request["at"]) <= messages.FRESH
         if b"\n" in line or not (is_fresh or line.startswith(b"halt\t")):
             take(refusal(nonce, "its node takes this for an old request; check both clocks, and try again"))
         else:

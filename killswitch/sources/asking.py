@@ -132,7 +132,7 @@ def _validated(
 def _as_entries(inventory: Inventory, given: Mapping[str, Entry]) -> dict[str, Entry]:
     from killswitch.inventory.validating import validate
 
-    broker = {"nats": {"brokers": "tls://any", "key": "any"}} if inventory.nats else {}
+    broker = {"nats": {"brokers": "tls://any", "key": "any", "secret": "any"}} if inventory.nats else {}
     document = json.dumps({"name": "source", "servers": given, **broker}, indent=0)
     servers = validate(document.encode(), inventory.path).servers
     entries = {name: {key: getattr(servers[name], key) for key in given[name]} for name in given}

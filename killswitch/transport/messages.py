@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import hmac
 import json
 import logging
 import os
@@ -26,6 +27,11 @@ ROLL, READY = "roll", "ready"
 LAST_EVENT = re.compile(rb"^[0-9a-f]{12}\t(end|exit)\t.*\n", re.MULTILINE)
 _RANGE = re.compile(r"(.*)\[([0-9]+):([0-9]+)\]([^0-9]*)")
 _PURPOSE = b"killswitch request 1\n"
+FRESH = 60.0
+"""A request that is no halt, and a node's goodbye, count only within this long of the reader's clock."""
+SHORTEST_SECRET = 32
+"""The broker sees every answer, so it could find a short secret by trying."""
+_MAC = 32
 _CONNECTING = 2.0
 
 # nats-py starts TLS in a way that has asyncio print a harmless warning at each hang-up.
@@ -92,6 +98,21 @@ def _holds(names: list[str], node: str) -> bool:
         ):
             return True
     return node in names
+
+
+def node_secret(secret: str, inventory_name: str, node: str) -> bytes:
+    """One node's share of the controllers' secret. It tells nothing of another's."""
+    return hmac.digest(secret.encode(), f"killswitch node 1 {inventory_name} {node}".encode(), "sha256")
+
+
+def with_mac(secret: bytes, subject: str, payload: bytes) -> bytes:
+    """What a node publishes. A signature would cost a controller fifty times as much to check."""
+    return hmac.digest(secret, b"%s\n%s" % (subject.encode(), payload), "sha256") + payload
+
+
+def without_mac(secret: bytes, subject: str, message: bytes) -> tuple[bytes, bool]:
+    """The payload, and whether the node with that secret published it under that subject."""
+    return (payload := message[_MAC:]), hmac.compare_digest(message, with_mac(secret, subject, payload))
 
 
 async def connect(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -52,6 +53,8 @@ class _Part:
     nonce: bytes
     heard: float = 0.0
     received: int = 0
+    is_doubted: bool = False
+    """An answer in its name had the wrong MAC."""
 
 
 @dataclass(slots=True)
@@ -112,8 +115,12 @@ class Nodes:
         async def take(message: "Msg") -> None:
             word, _, name = message.subject.removeprefix(f"{self._prefix}.node.").partition(".")
             self._silent.pop(name, None)
-            with contextlib.suppress(ValueError, TypeError, RecursionError):
-                hear(word, name, dict(json.loads(message.data)))
+            payload, is_genuine = self._check(name, message)
+            with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
+                said = dict(json.loads(payload))
+                # A false hello only gets a node the halts. A false goodbye would excuse its silence.
+                if word == "hello" or (is_genuine and abs(time.time() - said["at"]) <= messages.FRESH):
+                    hear(word, name, said)
 
         await (await self._client()).subscribe(f"{self._prefix}.node.>", cb=take)
 
@@ -131,7 +138,7 @@ class Nodes:
         nats = self._inventory.nats
         assert nats
         try:
-            self._key = messages.private_key(nats.key)
+            self._key, self._secret = messages.private_key(nats.key), shared_secret(self._inventory)
             password = nats.password.reveal() if nats.password else None
             client = await messages.connect(nats.brokers, nats.user, password, nats.ca)
         except (Unreachable, MissingSecret) as error:
@@ -175,10 +182,8 @@ class Nodes:
                     for request in list(self._open.values()):
                         # Answers may be lying unread, so the controller's own delay is no node's silence.
                         request.progress = now if was_busy else request.progress
-                        late = self._unanswered(request, client)
-                        # A repeat does no harm, and costs less than a long list that every node must read.
-                        is_scattered = len(fold(late, ":")) > _MOST_RANGES
-                        await self._send(request, request.everyone if is_scattered else late)
+                        if late := self._unanswered(request, client):
+                            await self._send(request, late)
         finally:
             with contextlib.suppress(Exception):
                 await client.close()
@@ -190,13 +195,8 @@ class Nodes:
             quiet = now - max(part.heard, request.progress, request.news if part.heard else 0)
             limit = scale * (SILENT if part.shell.server.transport == "nats" else SILENT_WITH_SSH)
             if part.shell.alive and quiet > limit:
-                cause = (
-                    "it is down, or cut off from the broker" if client.is_connected else "the broker is lost"
-                )
-                self._silent[name] = (
-                    now + REMEMBER_SILENCE,
-                    f"no answer from its node in {seconds(limit)}; {cause}",
-                )
+                why = f"no answer from its node in {seconds(limit)}; {_cause(part, client)}"
+                self._silent[name] = now + REMEMBER_SILENCE, why
                 part.shell.end("its node is silent")
             if not part.shell.alive:
                 del request.parts[name]
@@ -208,32 +208,44 @@ class Nodes:
         return late
 
     async def _send(self, request: _Request, names: Collection[str]) -> None:
-        """Every node gets every name, so a list that does not fold goes out as `all`, or in pieces."""
-        ranges = fold(names, ":")
-        everyone = (name for name, one in self._inventory.servers.items() if one.has_node)
-        if len(ranges) > _MOST_RANGES and set(names).issuperset(everyone):
+        """In one publish if the names fold, since every node must read them all. A repeat does no harm."""
+        for some in (names, request.everyone):
+            if len(ranges := fold(some, ":")) <= _MOST_RANGES:
+                await self._publish(request, ranges, [])
+                return
+        known = (name for name, one in self._inventory.servers.items() if one.has_node)
+        if _halts_every_server(request.line) and set(request.everyone).issuperset(known):
             await self._publish(request, None, [])
             return
-        for at in range(0, len(ranges), _MOST_RANGES):
-            await self._publish(request, ranges[at : at + _MOST_RANGES], [])
+        for name in names:
+            await self._publish(request, [name], [], f"request.{name}")
 
-    async def _publish(self, request: _Request, to: list[str] | None, but: list[str]) -> None:
+    async def _publish(
+        self, request: _Request, to: list[str] | None, but: list[str], subject: str = "request"
+    ) -> None:
         client, name = await self._client(), self._inventory.name
         sealed = messages.seal(
             self._key, inventory=name, id=request.id, reply=self._own, to=to, but=but, line=request.line
         )
         with contextlib.suppress(Exception):  # It is sent again, or ends as silence.
-            await client.publish(f"{self._prefix}.request", sealed)
+            await client.publish(f"{self._prefix}.{subject}", sealed)
+
+    def _check(self, name: str, message: "Msg") -> tuple[bytes, bool]:
+        secret = messages.node_secret(self._secret, self._inventory.name, name)
+        return messages.without_mac(secret, message.subject, message.data)
 
     async def _hear(self, message: "Msg") -> None:
-        """The broker lets only a node itself publish under its name."""
         name = message.subject.split(".", 4)[4]
-        head, _, data = message.data.partition(b"\n")
+        payload, is_genuine = self._check(name, message)
+        head, _, data = payload.partition(b"\n")
         asked, _, offset = head.partition(b" ")
-        if asked in self._rolls:
+        if asked in self._rolls:  # A node with the wrong secret must be halted too.
             self._rolls[asked][name] = data.decode(errors="replace").split()
         request = self._open.get(asked)
         if not (request and (part := request.parts.get(name)) and offset[:15].isdigit()):
+            return
+        if not is_genuine:
+            part.is_doubted = True
             return
         now, start = self._loop.time(), int(offset[:15])
         request.progress = request.progress if part.heard else now
@@ -243,3 +255,25 @@ class Nodes:
             part.shell.feed(news.replace(asked + b"\t", part.nonce + b"\t"))
             if messages.LAST_EVENT.search(news):
                 del request.parts[name]
+
+
+def shared_secret(inventory: Inventory) -> str:
+    """What each node's secret is made from. Raises MissingSecret."""
+    assert inventory.nats
+    if len(secret := inventory.nats.secret.reveal().strip()) < messages.SHORTEST_SECRET:
+        remedy = "make one with `openssl rand -hex 32`"
+        raise MissingSecret(f"nats.secret is under {messages.SHORTEST_SECRET} characters; {remedy}")
+    return secret
+
+
+def _halts_every_server(line: str) -> bool:
+    """Only such a request may reach a node that has not been found yet."""
+    verb, *fields = line.split("\t")
+    return verb == "halt" and not json.loads(dict(one.split("=", 1) for one in fields)["record"])["only"]
+
+
+def _cause(part: _Part, client: "Client") -> str:
+    if part.is_doubted:
+        remedy = f"give it what `killswitch node --secret-for {part.shell.server.name}` prints"
+        return f"what came in its name is forged, or it has the wrong secret; {remedy}"
+    return "it is down, or cut off from the broker" if client.is_connected else "the broker is lost"

@@ -4,11 +4,17 @@ import os
 import subprocess
 from pathlib import Path
 
+from killswitch.transport.messages import node_secret
 from tests.fleet.controller import COMMAND
 from tests.fleet.processes import wait_until
 from tests.fleet.sandbox import next_number
 
 CONFIGURATION = Path(__file__).parents[2] / "examples/nats/nats.conf"
+SECRET = "0123456789abcdef" * 2
+
+
+def secret_of(node):
+    return node_secret(SECRET, "prod", node)
 
 
 class Broker:
@@ -57,9 +63,10 @@ class Broker:
     @property
     def section(self):
         """The inventory's `nats`."""
-        return {"brokers": self.urls, "key": str(self.key), "password": "secret", "ca": str(self.ca)}
+        files = {"key": str(self.key), "ca": str(self.ca)}
+        return {"brokers": self.urls, "secret": SECRET, "password": "secret", **files}
 
-    def start_node(self, server, *options, urls=None):
+    def start_node(self, server, *options, urls=None, secret=None):
         """`killswitch node` on a server. Returns its log."""
         for name, path in (("ca.pem", self.ca), ("controllers", self.controllers)):
             server.write(f"/srv/{name}", path.read_text())
@@ -72,6 +79,7 @@ class Broker:
         command = (
             f"exec {COMMAND} node --fleet prod {brokers} {trust} {' '.join(options)} >>/srv/node.log 2>&1"
         )
+        env["KILLSWITCH_NODE_SECRET"] = secret or secret_of(server.name).hex()
         server.spawn(command, env={"KILLSWITCH_NATS_PASSWORD": "secret", **env})
         return log
 

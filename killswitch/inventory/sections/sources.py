@@ -45,6 +45,8 @@ class Nats(Section):
     """Its members, as tls://HOST:PORT."""
     key: LocalPath
     """This controller's Ed25519 SSH key, with no passphrase. It signs each request."""
+    secret: Secret
+    """32 characters or more, the same on all controllers, usually "${NAME}". It checks the nodes' answers."""
     user: str = "controller"
     """The broker's name for this controller."""
     password: Secret | None = None

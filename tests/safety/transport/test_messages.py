@@ -13,16 +13,23 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from killswitch.inventory import load
+from killswitch.model import Halt, Level
+from killswitch.remote.state import encode_record
 from killswitch.text import fold
 from killswitch.transport import Unreachable, messages
 from killswitch.transport.nodes import SILENT, Nodes
 from killswitch.transport.tasks import TaskScope
 from tests.fleet import needs
-from tests.fleet.broker import Broker
+from tests.fleet.broker import SECRET, Broker, secret_of
 from tests.safety.rig import until
 
 OURS, OTHER = Ed25519PrivateKey.generate(), Ed25519PrivateKey.generate()
 SCATTERED = [f"host-{number}x{number}y" for number in range(450)]
+RANGE = [f"n{number:03}" for number in range(450)]
+
+
+def halt_line(*only):
+    return f"halt\trecord={encode_record(Halt('id', Level.TRADING, 'prod', only=only))}"
 
 
 def test_only_an_untouched_request_of_a_known_key_is_taken():
@@ -32,6 +39,19 @@ def test_only_an_untouched_request_of_a_known_key_is_taken():
     assert messages.unseal(sealed, "a", keys[:1]) is None
     for spoiled in (sealed.replace(b"ping", b"pong"), sealed[:-1], b"", b"\n[]", b"\n" + b"[" * 100_000):
         assert messages.unseal(spoiled, "a", keys) is None
+
+
+def test_an_answer_is_bound_to_its_node_its_subject_and_its_text():
+    secret, message = secret_of("a"), messages.with_mac(secret_of("a"), "answer.a", b"stopped")
+    assert messages.without_mac(secret, "answer.a", message) == (b"stopped", True)
+    for spoiled in [
+        (secret_of("b"), "answer.a", message),
+        (messages.node_secret(SECRET, "staging", "a"), "answer.a", message),
+        (secret, "answer.b", message),
+        (secret, "answer.a", message[:-1]),
+        (secret, "answer.a", b""),
+    ]:
+        assert not messages.without_mac(*spoiled)[1]
 
 
 def test_a_range_holds_just_the_names_that_were_folded():
@@ -87,32 +107,82 @@ async def test_a_client_that_misses_a_cancellation_still_gives_up(monkeypatch):
 class TestWithABroker:
     @pytest.fixture(autouse=True)
     async def connected(self, fleet):
-        with Broker(fleet, members=1) as self.broker, contextlib.closing(TaskScope()) as scope:
-            servers = {name: {"transport": "nats"} for name in SCATTERED}
+        with Broker(fleet, ["*"], members=1) as self.broker, contextlib.closing(TaskScope()) as scope:
+            servers = {name: {"transport": "nats"} for name in SCATTERED + RANGE}
             self.inventory = load(fleet.inventory(name="prod", nats=self.broker.section, servers=servers))
             self.nodes = Nodes(self.inventory, scope)
-            listener = await messages.connect(self.broker.urls, "trade01", "secret", str(self.broker.ca))
+            # It can speak in any node's name, as the broker itself can.
+            listener = self.any = await messages.connect(self.broker.urls, "*", "secret", str(self.broker.ca))
             self.published = await listener.subscribe("killswitch.prod.request")
+            self.apart = await listener.subscribe("killswitch.prod.request.*")
             await listener.flush()
             yield
             await listener.close()
         await asyncio.sleep(0.1)  # The controller's client hangs up.
 
-    async def send(self, names, count):
+    async def send(self, names, count, line="ping", heard=None):
         """The first `count` requests that come of one line to each of these."""
-        shells = [await self.nodes.shell(self.inventory.servers[name]) for name in names]
-        for shell in shells:
-            shell.write(b"0123456789ab\tping\n")
-        sent = [await self.published.next_msg(30) for _ in range(count)]
+        self.shells = [await self.nodes.shell(self.inventory.servers[name]) for name in names]
+        for shell in self.shells:
+            shell.write(f"0123456789ab\t{line}\n".encode())
+        sent = [await (heard or self.published).next_msg(30) for _ in range(count)]
         return [json.loads(one.data.partition(b"\n")[2]) for one in sent]
 
-    async def test_the_whole_fleet_takes_one_publish(self):
-        (request,) = await self.send(SCATTERED, 1)
+    async def answer(self, request, name, events, secret=None):
+        subject, nonce = f"killswitch.prod.answer.{request['reply']}.{name}", request["id"]
+        payload = f"{nonce} 0\n{nonce}\t{events}\n".encode()
+        await self.any.publish(subject, messages.with_mac(secret or secret_of(name), subject, payload))
+
+    async def test_a_halt_of_the_whole_fleet_takes_one_publish(self):
+        (request,) = await self.send(SCATTERED + RANGE, 1, halt_line())
         assert (request["to"], request["but"]) == (None, [])
 
-    async def test_a_part_of_it_is_named_in_pieces(self):
-        pieces = await self.send(SCATTERED[1:], 3)
-        assert sorted(name for piece in pieces for name in piece["to"]) == sorted(SCATTERED[1:])
+    @pytest.mark.parametrize(
+        ("names", "line"),
+        [(SCATTERED, halt_line()), (SCATTERED + RANGE, halt_line("traders")), (SCATTERED + RANGE, "release")],
+        ids=["some nodes", "a group that holds all known nodes", "a resume"],
+    )
+    async def test_nothing_else_can_reach_a_node_that_has_not_been_found(self, names, line):
+        requests = await self.send(names, len(names), line, self.apart)
+        assert [one["to"] for one in requests] == [[name] for name in names]
+        assert self.published.pending_msgs == 0
+
+    async def test_a_repeat_for_scattered_nodes_goes_to_their_whole_range(self):
+        (first,) = await self.send(RANGE, 1)
+        for name in RANGE[::2]:
+            await self.answer(first, name, "end\t.")
+        await asyncio.gather(*(shell.read() for shell in self.shells[::2]))
+        while self.published.pending_msgs:
+            await self.published.next_msg()
+        assert (await self.send([], 1))[0]["to"] == first["to"] == ["n[000:449]"]
+        assert self.apart.pending_msgs == 0
+
+    async def test_only_a_nodes_own_secret_makes_an_answer(self):
+        honest, other = SCATTERED[:2]
+        (request,) = await self.send([honest, other], 1)
+        await self.answer(request, honest, "end\t.")
+        await self.answer(request, other, "end\t.", secret_of(honest))
+        assert [await shell.read() for shell in self.shells] == [b"0123456789ab\tend\t.\n", b""]
+        with pytest.raises(Unreachable, match=f"forged.*--secret-for {other}"):
+            await self.nodes.shell(self.inventory.servers[other])
+
+    async def test_only_a_nodes_own_fresh_goodbye_excuses_it(self):
+        heard = []
+        await self.nodes.listen(lambda word, name, _: heard.append((word, name)))
+        await self.nodes.roll_call([])
+        for word, name, secret, said in [
+            ("bye", "forged", "other", {"at": time.time()}),
+            ("bye", "replayed", "replayed", {"at": time.time() - 2 * messages.FRESH}),
+            ("bye", "undated", "undated", {}),
+            ("hello", "mistyped", "other", {}),
+            ("bye", "honest", "honest", {"at": time.time()}),
+        ]:
+            subject = f"killswitch.prod.node.{word}.{name}"
+            await self.any.publish(
+                subject, messages.with_mac(secret_of(secret), subject, json.dumps(said).encode())
+            )
+        await until(lambda: ("bye", "honest") in heard)
+        assert heard == [("hello", "mistyped"), ("bye", "honest")]
 
     async def test_the_same_line_twice_to_one_node_is_two_requests(self):
         first, second = await self.send(SCATTERED[:1] * 2, 2)

@@ -10,7 +10,7 @@ import pytest
 
 from killswitch.transport import messages
 from tests.fleet import needs, wait_until
-from tests.fleet.broker import Broker
+from tests.fleet.broker import SECRET, Broker, secret_of
 from tests.safety.gate.world import GATE
 from tests.safety.install.test_helper import serving
 from tests.safety.rig import QUICK, STATE, entry
@@ -231,9 +231,27 @@ async def test_the_broker_and_other_nodes_have_no_authority(fleet, broker, contr
         assert list(stop.glob("*.stop")) == []
 
 
+def test_a_node_with_the_wrong_secret_halts_but_is_not_believed(fleet, broker, controller):
+    desk = Desk(fleet, broker, controller, "trade01")
+    wrong, right = (
+        controller.run("node", "--secret-for", name).expect(0).stdout for name in ("b", "trade01")
+    )
+    broker.start_node(fleet["trade01"], secret=wrong)
+    wait_until(lambda: "--secret-for trade01" in controller.status().stdout, "the node", 90)
+    assert controller.halt("trading").expect(1).step("bot", "trade01")["status"] == "unknown"
+    wait_until(lambda: desk.running == [False], "the halt")
+
+    os.kill(node_of(fleet["trade01"]), signal.SIGKILL)
+    broker.start_node(fleet["trade01"], secret=right)
+    wait_until(lambda: controller.status().json["daemons"][0]["state"] == "stopped", "the node", 90)
+    controller.halt("trading").expect(0)
+
+
 def test_bad_settings_name_the_remedy(fleet, controller):
     usual = ["node", "--fleet", "prod", "--broker", "tls://127.0.0.1:1", "--controllers"]
     good = fleet.key.with_suffix(".pub")
+    assert "set KILLSWITCH_NODE_SECRET" in controller.run(*usual, good).expect(2).stderr
+    secret = {"KILLSWITCH_NODE_SECRET": secret_of("a").hex()}
     for words, said in {
         ("node",): "needs --fleet",
         (*usual, fleet.key): "no Ed25519 public key",
@@ -245,6 +263,15 @@ def test_bad_settings_name_the_remedy(fleet, controller):
         (*usual, good, "--name", "a b"): "not a host name",
         (*usual, good, "--broker", "user:secret@host"): "not a broker's address",
     }.items():
-        assert said in controller.run(*words).expect(2).stderr
+        assert said in controller.run(*words, env=secret).expect(2).stderr
     fleet.inventory(servers={"a": {"transport": "nats"}})
     assert "add `nats`" in controller.run("check").expect(2).stderr
+    for nats, name, said in [
+        (None, "a", "add `nats`"),
+        ({"secret": "short"}, "a", "openssl rand"),
+        ({"secret": "${UNSET}"}, "a", "UNSET is not set"),
+        ({"secret": SECRET}, "a b", "not a host name"),
+    ]:
+        section = {"nats": {"brokers": "tls://127.0.0.1:1", "key": "key", **nats}} if nats else {}
+        fleet.inventory(servers={"a": {}}, **section)
+        assert said in controller.run("node", "--secret-for", name).expect(2).stderr
