@@ -227,20 +227,9 @@ class KillSwitch:
         with self._context(len(self.inventory.servers), kept=False) as context:
             async with context.fleet.keep_all(self.inventory.servers.values()):
                 planned = await plan_resume(context, request)
-                restoring = restore_tokens and await approvals.has_tokens_to_restore(context, planned)
-                subjects, refusal = approvals.subjects_of(self.inventory, planned, restoring), None
-                own = [] if dry_run or not subjects else [await approvals.sign(self.inventory, subjects, key)]
-                tally = await approvals.tally(context, planned.survey, subjects, own)
-                if not set(own) <= set(tally.valid):
-                    refusal = f"That key may not approve; see {self.inventory.approvals.signers}"
-                for step in planned.survey.problems:
-                    context.warn(f"{step.server} may hold a halt that this does not cover: {step.detail}")
-                for step in (
-                    await approvals.leave(context, planned.survey.folders, *own)
-                    if own and not refusal
-                    else ()
-                ):
-                    table.put(step)
+                subjects, tally, refusal = await approvals.approve(
+                    context, planned, table, key, restore_tokens=restore_tokens, dry_run=dry_run
+                )
             level = planned.survey.view.level
             result = _signed(signed, self.inventory.name, level, level, table)
             result = replace(result, action="approve", released=tuple(subjects))

@@ -20,7 +20,7 @@ from killswitch.switch import tokens
 from killswitch.switch.active_halts import FleetSurvey
 from killswitch.switch.context import Context
 from killswitch.switch.resume_plan import ResumePlan
-from killswitch.switch.steps import excuse
+from killswitch.switch.steps import StepTable, excuse
 from killswitch.text import printable
 from killswitch.threads import in_thread
 
@@ -126,6 +126,31 @@ async def tally(
     signed = [event.fields[1].split(",") for event in outcome.events if event.name == "approvers"]
     fewest = min(([printable(name) for name in names if name] for names in signed), key=len)
     return Tally(inventory.approvals.count, tuple(fewest), tuple(outcome.events[-1].fields[0].split()))
+
+
+async def approve(
+    context: Context,
+    planned: ResumePlan,
+    table: StepTable,
+    key: str | None,
+    *,
+    restore_tokens: bool,
+    dry_run: bool,
+) -> tuple[list[str], Tally, str | None]:
+    """Sign for a resume, and leave that on the servers. Returns the subjects, the tally and any refusal."""
+    inventory = context.inventory
+    assert inventory.approvals
+    restoring = restore_tokens and await has_tokens_to_restore(context, planned)
+    subjects = subjects_of(inventory, planned, restoring)
+    own = [] if dry_run or not subjects else [await sign(inventory, subjects, key)]
+    counted = await tally(context, planned.survey, subjects, own)
+    for step in planned.survey.problems:
+        context.warn(f"{step.server} may hold a halt that this does not cover: {step.detail}")
+    if not set(own) <= set(counted.valid):
+        return subjects, counted, f"That key may not approve; see {inventory.approvals.signers}"
+    for step in await leave(context, planned.survey.folders, *own) if own else ():
+        table.put(step)
+    return subjects, counted, None
 
 
 async def sign(inventory: Inventory, subjects: Sequence[str], key: str | None) -> str:
