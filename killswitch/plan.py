@@ -12,6 +12,9 @@ from killswitch.model import Halt, Kind, Level, Role, Status, Step, UsageError
 RECORD = "halt record"
 """The name of every server's record step."""
 
+NOT = "!"
+"""Before a word of `--only`, it takes that server or group out of the others."""
+
 _STOPPED_FROM = {Role.TRADING: Level.ASSET, Role.AGENT: Level.AGENTS, Role.SERVICE: Level.ALL}
 _NO_REGISTRIES = "the inventory has no `registries`, so no token was revoked; add them, or `registries: none`"
 
@@ -94,15 +97,21 @@ def select(inventory: Inventory, only: Sequence[str]) -> Scope:
     """What `--only` names, or with no names the whole inventory."""
     if not only:
         return Scope(*(tuple(section) for section in _sections(inventory)))
-    groups = {**inventory.groups, "all": tuple(inventory.servers)}
-    known = dict.fromkeys(name for section in (*_sections(inventory), groups) for name in section)
-    for name in only:
-        if name not in known:
+    known = dict.fromkeys(
+        name for names in (*_sections(inventory), inventory.groups, ["all"]) for name in names
+    )
+    for word in only:
+        if (name := word.removeprefix(NOT)) not in known:
             near = nearest(name, known)
             remedy = f"did you mean {near!r}?" if near else "`killswitch check` lists them"
             raise UsageError(f"--only {name!r} is no server, group, registry, venue or hook; {remedy}")
-    named = {server for name in only for server in groups.get(name, (name,))}
-    return _scope(inventory, [server for server in inventory.servers if server in named], only)
+        if word != name and not (is_group(inventory, name) or name in inventory.servers):
+            raise UsageError(f"--only {word!r} can leave out only a server or a group; name what to include")
+    named = members(inventory, only)
+    scope = _scope(inventory, [server for server in inventory.servers if server in named], only)
+    if not scope.names and any(word.startswith(NOT) for word in only):
+        raise UsageError(f"--only {' '.join(only)} leaves nothing; to take from every server, add --only all")
+    return scope
 
 
 def scope_of(inventory: Inventory, halt: Halt) -> Scope:
@@ -112,14 +121,24 @@ def scope_of(inventory: Inventory, halt: Halt) -> Scope:
     """
     if not halt.only:
         return select(inventory, ())
-    grouped = (name for word in halt.only if inventory.source_names for name in _group(inventory, word))
-    return _scope(
-        inventory, [*halt.servers, *(name for name in grouped if inventory.servers[name].source)], halt.only
-    )
+    named = members(inventory, halt.only) if inventory.source_names else ()
+    joined = (name for name, server in inventory.servers.items() if server.source and name in named)
+    return _scope(inventory, [*halt.servers, *(joined if named else ())], halt.only)
 
 
-def _group(inventory: Inventory, word: str) -> Iterable[str]:
-    return inventory.servers if word == "all" else inventory.groups.get(word, ())
+def is_group(inventory: Inventory, word: str) -> bool:
+    """Whether the word stands for servers that a source may add to."""
+    return word == "all" or word in inventory.groups
+
+
+def members(inventory: Inventory, only: Sequence[str]) -> set[str]:
+    """The names that the words of `--only` stand for."""
+
+    def of(word: str) -> Iterable[str]:
+        return inventory.servers if word == "all" else inventory.groups.get(word, (word,))
+
+    left_out = {name for word in only if word.startswith(NOT) for name in of(word[1:])}
+    return {name for word in only for name in of(word)} - left_out
 
 
 def stops(halt: Halt, daemon: Daemon) -> bool:
@@ -188,7 +207,7 @@ def _left_out(inventory: Inventory, halt: Halt, scope: Scope) -> Iterator[str]:
 
 def actions(inventory: Inventory, halt: Halt, scope: Scope) -> Iterator[Step]:
     """The controller's own steps."""
-    if not halt.only or any(word == "all" or word in inventory.groups for word in halt.only):
+    if not halt.only or any(is_group(inventory, word) for word in halt.only):
         yield from (Step(Kind.SOURCE, name, None, Status.PLANNED) for name in inventory.source_names)
     for name in scope.hooks:
         if inventory.hooks[name].level <= halt.level:

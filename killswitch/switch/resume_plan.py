@@ -125,9 +125,10 @@ def _replacements(
         scope = plan.scope_of(inventory, halt)
         names = dict.fromkeys([*halt.servers, *scope.names])
         servers = {*halt.servers, *scope.servers}
+        rest = _narrowed(halt, [name for name in names if name not in chosen], servers)
         parts = [
             _narrowed(lowered, [name for name in names if name in chosen], servers),
-            _narrowed(halt, [name for name in names if name not in chosen], servers),
+            _open_to_newcomers(inventory, rest, halt.only, _resumed(inventory, lowered, request, chosen)),
         ]
     elif not halt.only:
         parts = [replace(lowered, servers=tuple(inventory.servers))]
@@ -139,6 +140,25 @@ def _replacements(
 
 def _narrowed(halt: Halt, names: Sequence[str], servers: Container[str]) -> Halt:
     return replace(halt, servers=tuple(name for name in names if name in servers), only=tuple(names))
+
+
+def _resumed(inventory: Inventory, lowered: Halt, request: ResumeRequest, chosen: set[str]) -> list[str]:
+    """The servers and groups that leave a halt. Who joins a group that is only stepped down stays in it."""
+    is_plain = not (lowered.level or any(word.startswith(plan.NOT) for word in request.only))
+    words = request.only if is_plain else sorted(chosen)
+    return [word for word in words if plan.is_group(inventory, word) or word in inventory.servers]
+
+
+def _open_to_newcomers(inventory: Inventory, rest: Halt, only: Sequence[str], resumed: Sequence[str]) -> Halt:
+    """Where sources add servers, what remains of a halt keeps its groups, less what was resumed."""
+    groups = [word for word in only or ["all"] if plan.is_group(inventory, word) and word not in resumed]
+    if not (inventory.source_names and groups and rest.servers) or "all" in resumed:
+        return rest
+    left_out = [word for word in only if word.startswith(plan.NOT)] + [plan.NOT + word for word in resumed]
+    covered = plan.members(inventory, groups)
+    return replace(
+        rest, only=(*groups, *dict.fromkeys(left_out), *(n for n in rest.only if n not in covered))
+    )
 
 
 def _holds_anything(inventory: Inventory, halt: Halt) -> bool:

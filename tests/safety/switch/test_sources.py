@@ -146,6 +146,57 @@ async def test_serve_halts_a_machine_that_joins_during_a_halt(fleet, serving):  
     assert [one.name for one in (await serve.service.switch.status_async()).problems] == ["aws"]
 
 
+@pytest.mark.parametrize(
+    ("halted", "resumed", "to", "only", "running"),
+    [
+        ((), ["b"], None, ("all", "!b"), "b"),
+        ((), ["cloud"], None, ("all", "!cloud"), "bc"),
+        ((), ["all", "!a"], None, ("all", "!b"), "b"),
+        ((), ["cloud"], 2, ("all", "!b"), ""),
+        (["a", "cloud"], ["cloud"], None, ("a",), "bc"),
+        (["a", "cloud"], ["b"], None, ("cloud", "!b", "a"), "b"),
+    ],
+)
+async def test_what_remains_of_a_halt_covers_those_that_join(
+    fleet,
+    serving,
+    halted,
+    resumed,
+    to,
+    only,
+    running,
+):
+    cloud = Cloud(fleet, "b", "c", interval="100ms")
+    cloud.lists("b")
+    succeeded(await cloud.switch().halt_async(3, only=halted, pin=PIN))
+    succeeded(await cloud.switch().resume_async(only=resumed, to=to, pin=PIN))
+    cloud.lists("b", "c")
+    status = await cloud.switch().status_async()
+    assert [halt.only for halt in status.halts if halt.level == 3] == [only]
+    assert [one.server for one in status.daemons if not one.ok] == ([] if "c" in running else ["c"])
+    await (await serving(cloud.switch())).says("armed: 3 of 3")
+    await until(lambda: cloud.running == running)
+    succeeded(await cloud.switch().resume_async(pin=PIN))
+    assert cloud.running == "abc"
+
+
+async def test_a_halt_can_leave_out_a_server_or_a_group(fleet):
+    cloud = Cloud(fleet, "b", "c")
+    cloud.lists("b", "c")
+    switch = cloud.switch(hooks={"page": {"level": 2, "run": "true"}})
+    for only, said in {
+        "!b": "add --only all",
+        "!page": "only a server or a group",
+        "!d": "is no server",
+    }.items():
+        with pytest.raises(UsageError, match=said):
+            await switch.halt_async(2, only=only)
+    succeeded(await switch.halt_async(2, only=["all", "!cloud"]))
+    assert cloud.running == "bc"
+    succeeded(await switch.halt_async(2, only=["cloud", "!b"]))
+    assert cloud.running == "b"
+
+
 def recipe(name):
     (block,) = [
         one for one in re.findall(r"```yaml\n(.*?)```", DOCS.read_text(), re.S) if f"  {name}:" in one
