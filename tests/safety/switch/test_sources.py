@@ -159,7 +159,7 @@ async def test_serve_halts_a_machine_that_joins_during_a_halt(fleet, serving):  
 )
 async def test_what_remains_of_a_halt_covers_those_that_join(
     fleet,
-    serving,
+    serving,  # noqa: F811
     halted,
     resumed,
     to,
