@@ -30,7 +30,7 @@ PATIENCE = 40
 
 def run_suites(arguments, checkout, **variables):
     """The seconds that each test took, for those that passed."""
-    command = [sys.executable, "-m", "pytest", "-n4", "--dist=worksteal", "--durations=0", "-vv", *arguments]
+    command = [sys.executable, "-m", "pytest", "-n4", "--dist=loadgroup", "--durations=0", "-vv", *arguments]
     done = subprocess.run(command, cwd=checkout, env=os.environ | variables, capture_output=True, text=True)
     seconds = collections.Counter()
     for took, test in re.findall(r"(?m)^([\d.]+)s (?:setup|call) +(.*)$", done.stdout):
@@ -54,12 +54,13 @@ def survey_python(folder):
 
 def survey_shell(folder):
     copy, running = copy_checkout(folder / "probed"), collections.defaultdict(set)
-    # Every user of every server can write there.
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as hits:
-        os.chmod(hits, 0o777)
-        places = shell.add_probes(copy, hits)
-        seconds = run_suites(shell.SUITES, copy, PYTHONPATH=str(copy))
-        tests = shell.read_hits(Path(hits), places)
+    # The servers share the checkout, and each of their users must be able to write here.
+    (hits := copy / "hits").mkdir()
+    hits.chmod(0o777)
+    places = shell.add_probes(copy, hits)
+    assert run_suites([shell.CONTROL], copy, PYTHONPATH=str(copy)), "the probes break a halt"
+    seconds = run_suites(shell.SUITES, copy, PYTHONPATH=str(copy))
+    tests = shell.read_hits(hits, places)
     shell.report(places, tests)
     for place, some in zip(places, tests, strict=True):
         running[place] |= some & seconds.keys()

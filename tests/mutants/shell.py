@@ -14,11 +14,14 @@ from tests.fleet.server import CHECKOUT
 
 FOLDER = Path("killswitch/remote")
 SUITES = [f"tests/safety/{name}" for name in ("remote", "switch", "serve", "actions")]
+SUITES += ["--ignore=tests/safety/actions/venues"]  # They reach no server.
 SUITES += ["tests/drill", "tests/export", "tests/acceptance", "tests/shapes/alone.py"]
 SUITES += sorted(str(path.relative_to(CHECKOUT)) for path in CHECKOUT.glob("tests/managers/test_*.py"))
 SUITES += ["tests/managers/kubernetes"] * (CHECKOUT / ".tools/kubernetes").exists()
-# The first is too slow to judge a mutant by, and the second objects to the probes.
-SUITES += ["--ignore=tests/acceptance/test_shapes.py", "-k", "not calls_only_listed_helpers"]
+# The first is too slow to judge a mutant by, and the others object to the probes.
+SUITES += ["--ignore=tests/acceptance/test_shapes.py", "--ignore=tests/safety/remote/test_watch.py"]
+SUITES += ["-k", "not calls_only_listed_helpers"]
+CONTROL = "tests/safety/remote/driver/test_processes.py::test_a_child_that_outlived_a_broken_halt_is_known_to_the_next"
 
 # The functions that decide whether a daemon is stopped, and that keep a halt from what is not its own.
 MUTATED = {
@@ -40,6 +43,7 @@ ks_was_hit() { return; }
 _AWK_PROBE = """
 function probe(n) { if (!probed[n]++) { print n >> "@HITS@"; close("@HITS@") } }
 """
+_AWK_PROGRAMS = ("scan.awk", "watch.awk", "environment.awk")
 _PER_TEST = """
 def library(name, plain=library):
     import hashlib
@@ -150,7 +154,7 @@ def add_probes(checkout, hits):
             source = source[:at] + text + source[at:]
         if path.endswith(".sh"):
             source = _SHELL_PROBES + source
-        (checkout / path).write_text(source + _AWK_PROBE * path.endswith("scan.awk"))
+        (checkout / path).write_text(source + _AWK_PROBE * path.endswith(_AWK_PROGRAMS))
     with open(checkout / FOLDER / "script.py", "a") as script:
         script.write(f"HITS = {str(hits)!r}\n{_PER_TEST}")
     return places
