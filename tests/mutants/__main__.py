@@ -83,8 +83,8 @@ def opponents(mutant, running):
     return tests[:2] + sorted(tests[2:], key=bearing.__getitem__, reverse=True)
 
 
-def is_caught(folder, trial):
-    """With no mutant, whether the tests fail by themselves."""
+def first_failure(folder, trial):
+    """The mutant, if there is one, and the first of the tests that fails, if any does."""
     mutant, tests = trial
     copy = folder / str(os.getpid())
     if not copy.exists():
@@ -98,10 +98,15 @@ def is_caught(folder, trial):
     if mutant:
         (copy / mutant.path).write_text(original)
     assert code not in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED), mutant
-    return mutant, bool(code)
+    return mutant, Path(f"{copy}.test").read_text() if code else None
 
 
 def _run(copy, tests):
+    class Latest:
+        def pytest_runtest_logstart(self, nodeid):
+            Path(f"{copy}.test").write_text(nodeid)
+
+    Latest().pytest_runtest_logstart(tests[0])
     os.chdir(copy)
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -110,7 +115,8 @@ def _run(copy, tests):
     for name in [name for name in sys.modules if name.split(".")[0] in ("tests", "killswitch")]:
         del sys.modules[name]
     plugins = ["-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", "--disable-plugin-autoload"]
-    return pytest.main(["-x", "--tb=no", f"--timeout={PATIENCE}", f"--basetemp={copy}.tmp", *plugins, *tests])
+    options = ["-x", "--tb=no", f"--timeout={PATIENCE}", f"--basetemp={copy}.tmp"]
+    return pytest.main([*options, *plugins, *tests], [Latest()])
 
 
 def survey(options, folder):
@@ -139,24 +145,22 @@ def main():
     every = [one for path in language.sources() for one in language.mutants(path, Path(path).read_text())]
     chosen = [one for one in every if re.search(options.match, f"{one.path}:{one.line}")]
     chosen = random.Random(1).sample(chosen, min(options.sample or len(chosen), len(chosen)))
-    caught = 0
+    catches = collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("fork").Pool(5) as pool:
         running = {} if options.against else survey(options, Path(folder))
         trials = [(one, options.against or opponents(one, running)[: options.tests]) for one in chosen]
         for mutant in (mutant for mutant, tests in trials if not tests):
             print(f"NOT RUN {mutant}")
         trials = [trial for trial in trials if trial[1]]
-        judge, used = (
-            functools.partial(is_caught, Path(folder)),
-            sorted({t for _, some in trials for t in some}),
-        )
-        controls = pool.map(judge, [(None, used[at::5]) for at in range(min(5, len(used)))])
-        assert not any(dead for _, dead in controls), (
-            "a test fails with no mutant, so it would catch them all"
-        )
-        for mutant, dead in pool.imap_unordered(judge, trials):
-            caught += dead
-            print(f"{'caught' if dead else 'SURVIVED'} {mutant}", flush=True)
+        judge = functools.partial(first_failure, Path(folder))
+        for mutant, test in pool.imap_unordered(judge, trials):
+            catches[test].append(mutant)
+            print(f"caught {mutant}  by {test}" if test else f"SURVIVED {mutant}", flush=True)
+        catches.pop(None, None)
+        for _, test in pool.map(judge, [(None, [test]) for test in catches]):
+            for mutant in catches.pop(test, ()):
+                print(f"VOID {mutant}, because {test} fails with no mutant")
+    caught = sum(map(len, catches.values()))
     print(f"{caught} caught of {len(chosen)} tried, out of {len(every)}")
 
 

@@ -21,7 +21,7 @@ SUITES += ["tests/managers/kubernetes"] * (CHECKOUT / ".tools/kubernetes").exist
 # The first is too slow to judge a mutant by, and the others object to the probes.
 SUITES += ["--ignore=tests/acceptance/test_shapes.py", "--ignore=tests/safety/remote/test_watch.py"]
 SUITES += ["-k", "not calls_only_listed_helpers"]
-CONTROL = "tests/safety/remote/driver/test_processes.py::test_a_child_that_outlived_a_broken_halt_is_known_to_the_next"
+CONTROL = "tests/safety/remote/driver/test_standby.py::test_a_halt_does_without_them"
 
 # The functions that decide whether a daemon is stopped, and that keep a halt from what is not its own.
 MUTATED = {
