@@ -5,6 +5,8 @@ import asyncio
 from killswitch.remote.fleet import ServerSession
 
 _QUIET = 0.02
+_QUIET_EACH = 0.001
+"""More for each server that is still silent: those that share processors all answer late."""
 _LONGEST_FIRST_PASS = 0.5
 
 
@@ -38,14 +40,16 @@ class SecondPass:
             if not self._silent:
                 self._send()
 
-    def _check(self, batch: list[ServerSession]) -> None:
+    def _check(self, batch: list[ServerSession], was_quiet: bool = False) -> None:
+        """After a pause of this process, answers may be lying unread. So the quiet is confirmed."""
         now = self._loop.time()
         if batch is not self._waiting:
             return
-        if now - self._heard < _QUIET and now - self._began < _LONGEST_FIRST_PASS:
-            self._loop.call_later(_QUIET, self._check, batch)
-        else:
+        is_quiet = now - self._heard >= _QUIET + _QUIET_EACH * len(self._silent)
+        if (is_quiet and was_quiet) or now - self._began >= _LONGEST_FIRST_PASS:
             self._send()
+        else:
+            self._loop.call_later(_QUIET / 4, self._check, batch, is_quiet)
 
     def _send(self) -> None:
         for session in self._waiting:
