@@ -21,7 +21,7 @@ from pathlib import Path
 import coverage
 import pytest
 
-from tests.fleet import enter_sandbox
+from tests.fleet import enter_sandbox, sandbox
 from tests.fleet.server import CHECKOUT
 from tests.mutants import python, shell
 
@@ -74,13 +74,14 @@ def copy_checkout(copy):
 
 
 def opponents(mutant, running):
-    """The two quickest tests, then those with most to do nearby that few other tests do."""
+    """The quickest test, then those that run the rarest lines near it, or in a function that it calls."""
     tests, bearing = running.get((mutant.path, mutant.line), []), collections.Counter()
+    called = shell.lines_of(frozenset(re.findall(r"\w+", mutant.before)))
     for (path, line), others in running.items():
-        if path == mutant.path:
-            for test in others:
-                bearing[test] += 1 / len(others) / (3 + abs(line - mutant.line))
-    return tests[:2] + sorted(tests[2:], key=bearing.__getitem__, reverse=True)
+        distance = 0 if (path, line) in called else abs(line - mutant.line) if path == mutant.path else None
+        for test in others if distance is not None else ():
+            bearing[test] += 1 / len(others) / (2 + distance) ** 2
+    return tests[:1] + sorted(tests[1:], key=bearing.__getitem__, reverse=True)
 
 
 def first_failure(folder, trial):
@@ -92,31 +93,23 @@ def first_failure(folder, trial):
     if mutant:
         original = (copy / mutant.path).read_text()
         (copy / mutant.path).write_text(mutant.apply(original))
-    if not (child := os.fork()):
-        os._exit(_run(copy, tests))
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    done = _run(copy, tests)
     if mutant:
         (copy / mutant.path).write_text(original)
-    assert code not in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED), mutant
-    return mutant, Path(f"{copy}.test").read_text() if code else None
+    assert done.returncode not in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED), mutant
+    begun = re.findall(r"(?m)^(tests/\S+?::\w[^\n]*?) (?:PASSED|FAILED|ERROR|$)", done.stdout) or tests[:1]
+    return mutant, begun[-1] if done.returncode else None
 
 
 def _run(copy, tests):
-    class Latest:
-        def pytest_runtest_logstart(self, nodeid):
-            Path(f"{copy}.test").write_text(nodeid)
-
-    Latest().pytest_runtest_logstart(tests[0])
-    os.chdir(copy)
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    sys.path[0] = os.environ["PYTHONPATH"] = str(copy)
-    sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
-    for name in [name for name in sys.modules if name.split(".")[0] in ("tests", "killswitch")]:
-        del sys.modules[name]
+    """In a sandbox of its own, since a mutant may kill every process that it sees."""
+    env = {name: value for name, value in os.environ.items() if name != sandbox.MARKER}
     plugins = ["-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", "--disable-plugin-autoload"]
-    options = ["-x", "--tb=no", f"--timeout={PATIENCE}", f"--basetemp={copy}.tmp"]
-    return pytest.main([*options, *plugins, *tests], [Latest()])
+    options = ["-xv", "--tb=no", "-rN", f"--timeout={PATIENCE}", f"--basetemp={copy}.tmp"]
+    command = [sys.executable, "-m", "pytest", *options, *plugins, *tests]
+    return subprocess.run(
+        command, cwd=copy, env=env | {"PYTHONPATH": str(copy)}, capture_output=True, text=True
+    )
 
 
 def survey(options, folder):

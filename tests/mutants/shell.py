@@ -4,6 +4,7 @@ shfmt parses the shell. The awk is read by its layout, one statement to a line.
 """
 
 import collections
+import functools
 import json
 import re
 import subprocess
@@ -93,6 +94,15 @@ def statements(path, source):
     )
     assert source.isascii(), f"shfmt counts the bytes of {path}"
     return list(_shell_statements(json.loads(parsed.stdout), source, ""))
+
+
+@functools.cache
+def _functions():
+    return [(path, one) for path in sources() for one in statements(path, Path(path).read_text())]
+
+
+def lines_of(functions):
+    return {(path, one.line) for path, one in _functions() if one.function in functions}
 
 
 def _shell_statements(node, source, function):
