@@ -53,7 +53,7 @@ def real(options):
             time.sleep(7)
             return stage.armed_halt(controller).death
 
-        ours, theirs = medians(lambda: lap(nodes), lambda: lap(plain))
+        ours, theirs = medians(lambda: lap(nodes), lambda: lap(plain), rounds=3)
         yield ratio(f"{options.servers} real nodes against armed SSH", ours, theirs, 1)
 
 

@@ -213,6 +213,14 @@ ks_rest() {
     [ "$ks_wait" -le 0 ] || ks_sleep "$ks_wait"
     [ "$ks_pause" -ge 8 ] || ks_pause=$((ks_pause ? ks_pause * 2 : 1))
     ks_now
+    ks_report_progress
+}
+
+# The controller gives up on silence. On a starved server, the rounds before a verdict can outlast that.
+ks_report_progress() {
+    [ "$ks_clock" -ge "${ks_progress_due:=$((ks_clock + 100))}" ] || return 0
+    ks_progress_due=$((ks_clock + 200))
+    ks_emit working
 }
 
 ks_shorten_wait() {

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from killswitch.remote.events import EventReader
 from killswitch.switch import resume
 from tests.safety.rig import (
     FULL_STOP,
@@ -145,3 +146,20 @@ async def test_a_cut_connection_is_made_again_and_read_back(fleet, server):
     server.cut_connections()
     succeeded(await halting)
     assert bot.gone
+
+
+def test_a_server_that_is_still_at_work_says_so_before_its_verdict(fleet, monkeypatch):
+    heard, feed = [], EventReader.feed
+
+    def listen(reader, chunk):
+        events = list(feed(reader, chunk))
+        heard.extend(event.name for _, event in events if event.name in ("working", "step"))
+        return events
+
+    monkeypatch.setattr(EventReader, "feed", listen)
+    bot = fleet.server("a").daemon("bot", "stubborn")
+    switch = switch_for(fleet, bot, timing={"grace": "4s", "stay_up": "4s", "deadline": "60s"})
+    for command in (lambda: switch.halt(2), switch.resume):
+        heard.clear()
+        succeeded(command())
+        assert "working" in heard[:-1]
