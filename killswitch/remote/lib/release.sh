@@ -181,6 +181,7 @@ ks_start_it() {
     ks_usual_limit=$ks_limit ks_limit=$((ks_limit * 3))
     ks_verb start
     ks_limit=$ks_usual_limit
+    ks_emit working
     # Its time runs from its own start, however long those before it took.
     ks_now
     ks_put due "$((ks_clock + ks_start_limit))"
@@ -221,6 +222,7 @@ ks_await_start() {
     elif ks_verb check; [ -n "$fault" ]; then
         ks_verdict failed "$fault"
     elif [ "$phase" != staying ]; then
+        ks_emit working
         ks_put phase staying
         ks_put first_roots "$roots"
         ks_put due "$((ks_clock + ks_stay_up))"

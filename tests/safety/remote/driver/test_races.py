@@ -159,7 +159,8 @@ def test_a_server_that_is_still_at_work_says_so_before_its_verdict(fleet, monkey
     monkeypatch.setattr(EventReader, "feed", listen)
     bot = fleet.server("a").daemon("bot", "stubborn")
     switch = switch_for(fleet, bot, timing={"grace": "4s", "stay_up": "4s", "deadline": "60s"})
-    for command in (lambda: switch.halt(2), switch.resume):
-        heard.clear()
-        succeeded(command())
-        assert "working" in heard[:-1]
+    succeeded(switch.halt(2))
+    assert "working" in heard[:-1]
+    heard.clear()
+    succeeded(switch.resume())
+    assert heard[:4] == ["step", *["working"] * 3]  # The record, the start, the first sight of it, the wait.
