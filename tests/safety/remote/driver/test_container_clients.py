@@ -95,3 +95,14 @@ def test_a_client_that_ends_before_it_is_read_is_not_taken_for_the_one_before_it
     finally:
         server.run("rm /usr/local/sbin/docker")
     assert (found.status, "container" in found.detail, bot.books) == ("done", False, [])
+
+
+def test_a_protected_daemon_outside_the_container_does_not_keep_it_running(server):
+    bot, entries = run_by_a_unit(server, "apart", "--name apart")
+    guard = Bot(server, "outside")
+    server.spawn([guard.command])
+    guard.wait_for()
+    entries["outside"] = {"servers": "a", "role": "protected", "process": guard.match}
+    found = step(switch(server, entries).halt(2), "apart")
+    assert (found.status, found.detail.count("with container"), bot.books) == ("done", 1, [])
+    guard.wait_for_an_order()

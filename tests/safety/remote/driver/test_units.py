@@ -241,3 +241,38 @@ def test_a_resume_says_what_keeps_a_unit_from_coming_back(fleet, server):
     assert "cannot remove" in step(result, "locked").detail
     assert "bound.service, which stopped with it, did not start again" in step(result, "binds").detail
     assert {one.name for one in result.failures} == {"removed", "locked", "binds"}
+
+
+def test_a_set_is_spared_only_while_every_member_reads_the_gate(fleet, server):
+    btc, eth = Bot(server, "btc"), Bot(server, "eth")
+    server.run("mkdir -p /var/lib/killswitch")
+    server.write("/srv/btc/run", "exec /srv/btc/bot 7</var/lib/killswitch\n")
+    server.write("/srv/eth/run", "exec /srv/eth/bot\n")
+    server.unit("bot@.service", "[Service]\nExecStart=/bin/sh /srv/%i/run\n", enable=False, start=False)
+    server.systemctl("start", "bot@btc")
+    btc.wait_for()
+    switch = switch_for(fleet, entries={"bots": {**unit("bot@*"), "gated": True, "assets": ["BTC", "ETH"]}})
+    assert step(succeeded(switch.halt(1, assets="BTC")), "bots").spared
+    assert [one.spared for one in succeeded(switch.status()).daemons if one.name == "bots"] == [True]
+
+    server.systemctl("start", "bot@eth")
+    eth.wait_for()
+    assert [one.ok for one in switch.status().daemons if one.name == "bots"] == [False]
+
+
+def test_the_children_of_a_clean_up_command_finish_too(fleet, server):
+    cleanup = "ExecStopPost=/bin/sh -c 'sleep 1.5 && touch /srv/cancelled; :'"
+    bot = server.service("bot", "stubborn", service=cleanup)
+    succeeded(switch_for(fleet, entries={"bot": unit("bot")}).halt(2))
+    assert (bot.gone, server.path("/srv/cancelled").exists()) == (True, True)
+
+
+def test_status_alone_doubts_a_unit_that_has_handed_its_work_to_tmux(fleet, server):
+    bot = Bot(server, "bot")
+    server.spawn("tmux new -d sleep 1000")
+    wait_until(lambda: server.pids("^sleep 1000"))
+    server.unit("bot.service", f"[Service]\nType=oneshot\nExecStart=/usr/bin/tmux new -d {bot.command}\n")
+    bot.wait_for()
+    assert [one.state for one in switch_for(fleet, entries={"bot": unit("bot")}).status().daemons] == [
+        "unknown"
+    ]
