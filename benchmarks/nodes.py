@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.fleets import medians, ratio
 from benchmarks.simulated_nodes import name_of
-from benchmarks.stage import staged, verdict
+from benchmarks.stage import TIMING, staged, verdict
 from tests.fleet import wait_until
 from tests.fleet.broker import Broker
 from tests.fleet.controller import COMMAND
@@ -27,7 +27,7 @@ PLAIN = {"dir": "/var/lib/prod"}
 
 def with_helper(stage, **sections):
     """The controller of an installed fleet."""
-    stage.controller("prod").run("install").expect(0)
+    stage.controller("prod", timing=sections.get("timing", TIMING)).run("install").expect(0)
     return stage.controller("prod", **{"ssh": {**PLAIN, "installed": True}, **sections})
 
 
@@ -41,8 +41,10 @@ def installed(_):
 
 def real(options):
     with staged(options.servers) as stage, Broker(stage.fleet, stage.fleet.servers) as broker:
-        nodes = with_helper(stage, nats=broker.section, ssh={**PLAIN, "transport": "nats"})
-        plain = stage.controller("plain")
+        # So many nodes, helpers and watchers on a few cores take longer to verify than the default allows.
+        patient = {"timing": TIMING | {"deadline": "60s"}}
+        nodes = with_helper(stage, nats=broker.section, ssh={**PLAIN, "transport": "nats"}, **patient)
+        plain = stage.controller("plain", **patient)
         for server in stage.servers:
             log = broker.start_node(server)
             wait_until(lambda log=log: "waiting" in log.read_text(), "a node", 60)
