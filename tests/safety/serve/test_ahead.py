@@ -10,7 +10,7 @@ import pytest
 
 from killswitch import Level
 from killswitch.remote.fleet import ServerSession
-from killswitch.serve import ahead
+from killswitch.serve import ahead, enforce
 from tests.fleet import PIN, needs
 from tests.safety.rig import STATE, entry, notes, step, succeeded, switch_for, until
 from tests.shapes import Bot
@@ -35,7 +35,8 @@ SECRET = {"KEY": "a 'b' \\c %d\né"}
 
 @pytest.fixture
 def one_look(monkeypatch):
-    """So that whatever a test changes afterwards is news to the halt."""
+    """So that whatever a test changes afterwards is news to the halt, and every signal is the halt's own."""
+    monkeypatch.setattr(enforce, "ROUND", 1000)
     monkeypatch.setattr(ahead, "FIRST_PAUSE", 1000)
     monkeypatch.setattr(ahead, "LONGEST_PAUSE", 1000)
 
