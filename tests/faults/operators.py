@@ -11,8 +11,9 @@ import sys
 import time
 import traceback
 import warnings
+from pathlib import Path
 
-from tests.fleet import PHRASE, PIN, Controller
+from tests.fleet import PHRASE, PIN, Controller, wait_until
 
 _LAZY = (
     "asyncssh",
@@ -21,6 +22,7 @@ _LAZY = (
     "killswitch.cli.app",
     "killswitch.cli.halt",
     "killswitch.cli.resume",
+    "killswitch.cli.serve",
 )
 _FIRST_LINE = 0.02
 _WARM = ("inventory", "transport", "remote", "journal", "actions", "switch", "report", "notify")
@@ -43,9 +45,12 @@ class Operator(Controller):
     def begin(self, command):
         return Attempt(self, command)
 
+    def serve(self, cut):
+        return Serve(self, cut)
+
     def damage_journal(self, dice):
         """Truncate, overwrite or delete each of its files."""
-        for path in sorted(self.state.rglob("*")):
+        for path in sorted(filter(Path.is_file, self.state.rglob("*"))):
             try:
                 content = path.read_bytes()
                 cut = dice.randint(0, len(content))
@@ -53,7 +58,7 @@ class Operator(Controller):
                     [content[:cut], content[:cut] + dice.randbytes(512) + content[cut + 512 :], None]
                 )
                 path.unlink() if harm is None else path.write_bytes(harm)
-            except (IsADirectoryError, FileNotFoundError):
+            except FileNotFoundError:
                 continue
 
 
@@ -114,14 +119,50 @@ class Attempt:
             return {}
 
     def _run(self, operator):
-        from killswitch.cli import main
-
         os.setsid()
         os.environ.update(operator.environment(PIN, {"TMPDIR": operator.home, "KILLSWITCH_DEBUG": 1}))
         for descriptor, path in enumerate([os.devnull, *self._files[:2]]):
             os.dup2(os.open(path, os.O_RDWR | os.O_CREAT), descriptor)
+        return self._main()
+
+    def _main(self):
+        from killswitch.cli import main
+
         guard = {0: ["--yes"], 4: ["--confirm", PHRASE]}.get(self.command.level, [])
         self._files[2].write_text(str(time.monotonic() + _FIRST_LINE))
         code = main([*self.command.line.split(), *guard, "--json"])
         sys.stdout.flush()
         return code
+
+
+class Serve(Attempt):
+    """`cut` is a server that loses its connections as soon as a halt is between its two passes there."""
+
+    def __init__(self, operator, cut):
+        self._cut, self._mark = cut, operator.home / "cut"
+        super().__init__(operator, None)
+
+    @property
+    def output(self):
+        return "".join(path.read_text(errors="replace") for path in self._files[:2] if path.exists())
+
+    @property
+    def has_cut(self):
+        return self._mark.exists()
+
+    def _main(self):
+        from killswitch.cli import main
+        from killswitch.remote.fleet import ServerSession
+
+        tell = ServerSession.tell
+
+        def cut_and_tell(session, line):
+            if line == "ks_second_pass" and self._cut and not self.has_cut:
+                with contextlib.suppress(AssertionError):  # With nothing to signal first, it does not wait.
+                    wait_until(lambda: self._cut.pids("^sleep 1$"), timeout=0.2)
+                    self._cut.cut_connections()
+                    self._mark.touch()
+            tell(session, line)
+
+        ServerSession.tell = cut_and_tell
+        return main(["serve"])

@@ -71,9 +71,14 @@ class Scenario:
     rounds: tuple[Round, ...]
     closers: tuple[str, str]
     """Who runs the last halt, and who the last resume."""
+    serves: str | None
+    """The controller that runs `serve`, which is the first to halt."""
+    cut: str | None
+    """The server whose connection is cut between the two passes of an armed halt."""
 
 
-def draw(seed, number, catalogue=SHAPES):
+def draw(seed, number, catalogue, armed):
+    """`armed` is the share of scenarios that have a `serve`."""
     dice = random.Random(f"{seed}/{number}")
     firm = {
         "login": dice.choice(["root", "ops"]),
@@ -85,7 +90,10 @@ def draw(seed, number, catalogue=SHAPES):
     for _ in range(dice.randint(2, 4)):
         rounds += (_round(dice, rounds, firm["shapes"]),)
     closers = dice.choice(CONTROLLERS), dice.choice(CONTROLLERS)
-    return Scenario(f"{seed}/{number}", firm, dice.choice(["ssh", "asyncssh"]), rounds, closers)
+    transport = dice.choice(["ssh", "asyncssh"])
+    serves = rounds[0].commands[0].controller if dice.random() < armed else None
+    cut = dice.choice([*SERVERS, None]) if serves else None
+    return Scenario(f"{seed}/{number}", firm, transport, rounds, closers, serves, cut)
 
 
 def _shapes(dice, catalogue):

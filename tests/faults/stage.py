@@ -33,28 +33,50 @@ class Stage:
         self.judge = Judge(self.firm)
         inventory = self._write_inventory(deadline="3s")
         self.operators = {name: Operator(fleet.folder / name, inventory) for name in CONTROLLERS}
-        self.attempts, self.lasting = [], {}
+        self.attempts, self.lasting, self.serve = [], {}, None
         self.counts = collections.Counter(f"shape {name}" for name in scenario.firm["shapes"].values())
         self.story = []
 
     def play(self):
         try:
+            if self._keep_serving():
+                wait_until(
+                    lambda: "looked ahead" in self.serve.output or self.serve.poll(), "serve", PATIENCE
+                )
+                self.counts["armed"] += 1
             for index, round_ in enumerate(self.scenario.rounds):
                 self._play_round(index, round_)
                 self._lift(after_round=index)
+                self._keep_serving()
             self._lift(after_round=float("inf"))
             self._close()
+            self._keep_serving()
         finally:
-            for attempt in self.attempts:
+            if self.serve:
+                self.story += [f"serve: {line}" for line in self.serve.output.splitlines()]
+                self.counts["cut between the passes"] += self.serve.has_cut
+            for attempt in filter(None, [*self.attempts, self.serve]):
                 attempt.kill()
                 wait_until(attempt.poll)
             self._lift(after_round=float("inf"))
             self.counts["claims checked"] = self.judge.claims
 
+    def _keep_serving(self):
+        """Starts `serve` if the scenario has one, and again if a fault has killed it. Returns it."""
+        if self.serve and self.serve.killed:
+            wait_until(self.serve.poll)
+        elif self.serve and (self.serve.poll() or "Traceback" in self.serve.output):
+            raise Violation("crash: serve")
+        if self.scenario.serves and (not self.serve or self.serve.killed):
+            self.serve = self.operators[self.scenario.serves].serve(
+                self.firm.fleet.servers.get(self.scenario.cut)
+            )
+        return self.serve
+
     def _play_round(self, index, round_):
         if not round_.hurried:
             self._wait_for_scripts()
-        raced = len(round_.commands) > 1 or any(map(_runs_a_script, self.firm.fleet.servers.values()))
+        raced = len(round_.commands) > 1 or any(map(self._runs_a_script, self.firm.fleet.servers.values()))
         self.counts["races"] += raced
         self.attempts = []
         events = sorted([*round_.commands, *round_.mishaps], key=lambda event: event.at)
@@ -145,6 +167,9 @@ class Stage:
         key = ("disk" if "disk" in mishap.kind else mishap.kind, mishap.target)
         if mishap.kind == "kill controller":
             running = [attempt for attempt in running if attempt.command.controller == mishap.target]
+            if mishap.target == self.scenario.serves:
+                running = self.dice.choice([running, [self.serve], [*running, self.serve]])
+                self.story.append(f"    {'with' if self.serve in running else 'but not'} serve")
             for attempt in running:
                 attempt.kill()
         elif mishap.kind == "damage journal":
@@ -198,7 +223,11 @@ class Stage:
         """A script on a server that is cut off may be waiting for its own text, so it is left to race."""
         for server in self.firm.fleet.servers.values():
             if not any((kind, server.name) in self.lasting for kind in _UNREACHABLE):
-                wait_until(lambda server=server: not _runs_a_script(server), "scripts to end", PATIENCE)
+                wait_until(lambda server=server: not self._runs_a_script(server), "scripts to end", PATIENCE)
+
+    def _runs_a_script(self, server):
+        """A job is a shell and its child. The shell that `serve` keeps is always there."""
+        return len(server.pids(_SCRIPT)) > bool(self.serve)
 
     def _write_inventory(self, deadline):
         timing = {"grace": "200ms", "settle": "100ms", "deadline": deadline}
@@ -207,10 +236,6 @@ class Stage:
         ):  # An older commit is being tried.
             timing["stay_up"] = None
         return self.firm.inventory(timing=timing, ssh={"transport": self.scenario.transport})
-
-
-def _runs_a_script(server):
-    return bool(server.pids(_SCRIPT))
 
 
 def _lock_database(path, begin):
