@@ -29,7 +29,9 @@ ks_claim_all() {
     ks_select "$*"
     ks_open=$ks_value ks_covered=$ks_value
     ks_each ks_claim
-    [ -z "$ks_signalled" ] || ks_each ks_replay
+    [ -n "$ks_signalled" ] || return 0
+    ks_each ks_replay
+    rm -f -- "$ks_signalling" 2>/dev/null
 }
 
 # Reading the record back can wait until the first signals are out.
@@ -131,6 +133,7 @@ ks_admit() {
     fi
     ks_verb isolate
     ks_find_hidden_work
+    [ -n "$ks_looking" ] || ks_remember_processes
     if ks_is_running; then ks_mark_running; elif [ "$state" = unknown ]; then ks_put unheard 1; fi
     ks_choose_pace
     ks_put due "$((ks_clock + grace))"
@@ -288,6 +291,9 @@ ks_advance_gone() {
         return
     elif ks_has_open_members || ks_catch_up; then
         ks_put due "$((ks_clock + 8))"
+    elif ks_learn_orphans; then
+        ks_put phase ''
+        ks_put due "$((ks_clock + grace))"
     else
         ks_conclude
     fi

@@ -9,7 +9,7 @@
 # Descriptor 8 brings a look to the session's shell, and 7 wakes a job for its second pass.
 #
 # Reads: each daemon's state. Sets: ks_ahead (a word ENTRY-KEY:KEY:MEMBER for each daemon), ks_ahead_of
-# (the inventory that it is of), ks_ahead_lacks, ks_ahead_protected, ks_signalled and ks_were_alive.
+# (the inventory that it is of), ks_ahead_lacks, ks_ahead_protected, ks_signalled, ks_signalling and ks_were_alive.
 
 # These three run in the session's own shell.
 ks_open_look() {
@@ -120,7 +120,7 @@ ks_look_at() {
     fi
     ks_weigh_restarters
     ks_keep_ahead known cgroup hint account prints matched folder program described new_description
-    for ks_kind in parent restarter cron hidden; do
+    for ks_kind in parent restarter cron; do
         ks_findings "$ks_kind"
         for ks_word in $ks_value; do ks_defer ks_keep_finding "$ks_kind" "$ks_word"; done
     done
@@ -138,7 +138,9 @@ ks_can_go_first() {
     # A member of a single unit is one only while that unit says so.
     [ -z "$set_id" ] || (ks_load "$set_id" && [ -n "$m_set" ]) || return 1
     ks_admit
-    ks_in "$id" "$ks_admitted" && [ -z "$hurried$fault" ] && ks_verb ahead
+    # That its work is out of sight shows only while it runs, so that has to be stored before the signal.
+    ks_findings hidden
+    ks_in "$id" "$ks_admitted" && [ -z "$hurried$fault$ks_value" ] && ks_verb ahead
 }
 
 ks_quote_all() {
@@ -191,6 +193,7 @@ ks_first_pass() {
             ks_in "$ks_asked_of" "$ks_managers" || ks_managers="$ks_managers $ks_asked_of"
         fi
     done
+    [ -z "$ks_signalled" ] || { ks_signalling=$ks_dir/undo/signalling-${ks_turn##*/halting-} && ks_create "$ks_signalling" ''; }
     # shellcheck disable=SC2086
     case ${ks_terming:+some}:$ks_hurry in
         some:) kill -TERM $ks_terming ;;

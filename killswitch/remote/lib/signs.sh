@@ -131,7 +131,7 @@ ks_is_idle() {
 ks_doubt() {
     ks_doubt_status=failed
     ks_get broken && ks_doubt=$ks_value
-    for ks_sign in above hidden guarded restarter manager pidfile sessions copies leftovers; do
+    for ks_sign in above hidden guarded restarter manager first_pass pidfile sessions copies leftovers; do
         [ -z "$ks_doubt" ] || return 0
         [ "$ks_sign" != manager ] || { ks_doubt_status=unknown && ! ks_in "$id" "$ks_protected"; } || return 0
         "ks_doubt_$ks_sign"
@@ -163,7 +163,7 @@ ks_doubt_hidden() {
     ks_findings hidden
     for ks_hidden in $ks_value; do
         case $ks_hidden:$m_no_process:$m_leftovers in
-            empty::*) ks_doubt="the unit has no process of its own, so what it started may still run; $ks_remedy, or set \`no_process: true\` if there is none" ;;
+            empty::*) [ -n "$ks_doubt" ] || ks_doubt="the unit has no process of its own, so what it started may still run; $ks_remedy, or set \`no_process: true\` if there is none" ;;
             client-*:) ks_doubt="it is only a client of ${ks_hidden#*-}, and the work may go on there; $ks_remedy, or declare that apart and set \`leftovers: ignore\`" ;;
             container*:) ! ks_may_run_container "$ks_hidden" || ks_doubt_container ;;
         esac
@@ -176,6 +176,8 @@ ks_doubt_container() {
 }
 
 ks_doubt_manager() { ks_get doubt && ks_doubt=$ks_value; }
+
+ks_doubt_first_pass() { ! ks_is_busy signalling || ks_doubt='a halt has only just sent its first signals here; try again'; }
 
 # ks_name_processes FIELD [TEST] sets ks_named to those of a list that pass the test, in which ks_pid is
 # set. A process that another lane is stopping has a step of its own, and so has a restart loop.

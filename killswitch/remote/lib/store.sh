@@ -11,7 +11,7 @@
 #   undo/KEY.starts            how many new starts of it the watcher has stopped
 #   saved/KEY.*                what must never reach the controller: an environment, a crontab
 #   watch/                     who watches what (lib/watcher.sh)
-#   undo/halting-*, resuming-* who is at work (lib/turns.sh)
+#   undo/KIND-PID-START        who is at work (lib/turns.sh)
 #   released/ID.json           this id is never applied again
 #   history/                   released records, ID.log with what happened, ID.logins, and KEY.seen (lib/signs.sh)
 #   approvals/, audit/         what controllers leave for each other (lib/completion.sh)
@@ -155,15 +155,34 @@ ks_recall_earlier() {
     ks_recall_processes
 }
 
-# Another halt may have stopped the daemon since we first looked. It stores what it finds before it
-# signals. This succeeds if it has found a container that we do not know.
+# Another halt may have stopped the daemon since we first looked. It stores what it finds before it signals,
+# except in a first pass. This succeeds if that is still to come, or if it has found what calls for another look.
 ks_catch_up() {
-    ks_findings container && set -- "$ks_value"
+    ! ks_is_busy signalling || return 0
+    ks_list_leads && set -- "$ks_leads"
     ks_recall_findings
     ks_get new_description
     [ -n "$ks_value" ] || ks_recall_description
-    ks_findings container
-    [ "$ks_value" != "$1" ]
+    ks_list_leads
+    # On a read-only disk, a parent that we have forgotten is recalled each time.
+    ks_get leads
+    [ "$ks_leads" != "$1" ] && [ "$ks_leads" != "$ks_value" ] && ks_put leads "$ks_leads"
+}
+
+ks_list_leads() {
+    ks_leads=
+    for ks_field in container member parent restarter; do ks_findings "$ks_field" && ks_leads=$ks_leads$ks_value/; done
+}
+
+# Succeeds if another halt has noted a live process that we have not judged, whose parent it may have ended.
+ks_learn_orphans() {
+    ks_get judged && ks_judged="$ks_value $known" ks_orphans=''
+    ks_recall_processes
+    for ks_process in $known; do
+        ks_in "$ks_process" "$ks_judged $ks_orphans" || ! ks_is_alive "${ks_process%:*}-${ks_process#*:}" || ks_orphans="$ks_orphans $ks_process"
+    done
+    ks_get judged && ks_put judged "$ks_value$ks_orphans"
+    [ -n "$ks_orphans" ]
 }
 
 ks_recall_findings() {

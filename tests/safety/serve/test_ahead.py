@@ -293,6 +293,57 @@ async def test_the_server_finishes_if_the_second_pass_never_comes(
     assert (len(bot.pids), len(stubborn.pids)) == (1, 1)
 
 
+async def test_another_command_does_not_take_a_first_pass_for_the_end_of_a_daemon(fleet, armed, between):
+    """Until its second pass, only that job knows of the orphan."""
+    server = fleet.server("a")
+    bot = server.daemon("bot", "leaky")
+    cold = switch_for(fleet, bot)
+    switch = await armed(cold, 1)
+
+    async def halt_again():
+        return await cold.halt_async(2), bot.children
+
+    async with between(server, switch.halt_async(2)):
+        await until(lambda: not bot.running)
+        assert [one.state for one in (await cold.status_async()).daemons] == ["unknown"]
+        again = asyncio.ensure_future(halt_again())
+        await asyncio.wait([again], timeout=1.5)
+    result, orphans = await again
+    assert (result.success, orphans) == (True, [])
+
+
+async def test_another_halt_learns_of_the_loop_of_a_daemon_that_went_first(fleet, armed, between):
+    server = fleet.server("a")
+    bot = Bot(server, "bot")
+    server.write("/srv/loop", f"while true; do {bot.command}; /bin/sleep 30; done\n")
+    server.spawn(["sh", "/srv/loop"])
+    bot.wait_for()
+    cold = switch_for(fleet, entries={"bot": {"servers": "a", "role": "trading", "process": bot.match}})
+    switch = await armed(cold, 1)
+    async with between(server, switch.halt_async(2)):
+        await until(lambda: not bot.books)
+        again = asyncio.ensure_future(cold.halt_async(2))
+        await asyncio.wait([again], timeout=1.5)
+    found = step(succeeded(await again), "bot")
+    assert (found.held, "is paused" in found.detail) == (True, True)
+
+
+@needs("tmux")
+async def test_a_client_of_tmux_is_left_to_the_scan(fleet, armed, between):
+    server = fleet.server("a")
+    canary = server.daemon("canary")
+    server.spawn(["tmux", "-L", "desk", "new", "-d", "/bin/sleep 4321"])
+    await until(lambda: server.pids("^/bin/sleep 4321"))
+    server.spawn(["tmux", "-L", "desk", "wait-for", "ever"])
+    client = {"servers": "a", "role": "trading", "process": "^tmux -L desk wait-for"}
+    await until(lambda: server.pids(client["process"]))
+    switch = await armed(switch_for(fleet, canary, entries={"client": client}), 1)
+    async with between(server, switch.halt_async(2)) as halting:
+        await until(lambda: canary.gone)
+        assert server.pids(client["process"])
+    assert "only a client of tmux" in step(halting.result(), "client").detail
+
+
 async def test_it_looks_again_after_a_restart_and_after_a_resume(fleet, serving, monkeypatch, between):
     monkeypatch.setattr(ahead, "FIRST_PAUSE", 0.05)
     monkeypatch.setattr(ahead, "LONGEST_PAUSE", 0.1)
