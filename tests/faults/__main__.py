@@ -21,9 +21,9 @@ from tests.shapes import SHAPES
 NEEDS = ("sqlite3", "busybox", "gawk", "mawk", *{need for shape in SHAPES.values() for need in shape.needs})
 
 
-def play(seed, names, armed, number):
+def play(seed, names, armed, installed, number):
     """The scenario's counts, and what went wrong in it, if anything."""
-    scenario = draw(seed, number, {name: SHAPES[name] for name in names}, armed)
+    scenario = draw(seed, number, {name: SHAPES[name] for name in names}, armed, installed)
     with Fleet() as fleet:
         try:
             stage = Stage(fleet, scenario)
@@ -34,9 +34,8 @@ def play(seed, names, armed, number):
         except Exception as error:
             cause = str(error) if isinstance(error, Violation) else traceback.format_exc()
             lines = [f"VIOLATION in scenario {number}: {cause}", f"{scenario.firm} over {scenario.transport}"]
-            again = (
-                f"Again: python -m tests.faults --seed {seed} --armed {armed} --first {number} --scenarios 1"
-            )
+            shares = f"--armed {armed} --installed {installed}"
+            again = f"Again: python -m tests.faults --seed {seed} {shares} --first {number} --scenarios 1"
             return stage.counts, "\n  ".join([*lines, *stage.story, again])
     return stage.counts, None
 
@@ -48,6 +47,7 @@ def parse_arguments():
     parser.add_argument("--first", type=int, default=1, help="the number of the first scenario")
     parser.add_argument("--fleets", type=int, default=4, help="how many scenarios run side by side")
     parser.add_argument("--armed", type=float, default=0.3, help="the share of scenarios that have a serve")
+    parser.add_argument("--installed", type=float, default=0.25, help="the share that have the helper")
     parser.add_argument("--commit", help="try that commit's package, with the shapes that it can describe")
     return parser.parse_args()
 
@@ -72,8 +72,8 @@ def campaign(options, names):
     numbers = range(options.first, options.first + options.scenarios)
     totals, violations, began = collections.Counter(), 0, time.monotonic()
     with multiprocessing.get_context("fork").Pool(options.fleets) as pool:
-        armed = 0 if options.commit else options.armed
-        outcomes = pool.imap_unordered(functools.partial(play, options.seed, names, armed), numbers)
+        shares = (0, 0) if options.commit else (options.armed, options.installed)
+        outcomes = pool.imap_unordered(functools.partial(play, options.seed, names, *shares), numbers)
         for done, (counts, violation) in enumerate(outcomes, 1):
             totals += counts
             violations += bool(violation)

@@ -128,7 +128,8 @@ class Attempt:
     def _main(self):
         from killswitch.cli import main
 
-        guard = {0: ["--yes"], 4: ["--confirm", PHRASE]}.get(self.command.level, [])
+        guard = ["--yes"] * self.command.line.startswith("resume")
+        guard += ["--confirm", PHRASE] * (self.command.level == 4)
         self._files[2].write_text(str(time.monotonic() + _FIRST_LINE))
         code = main([*self.command.line.split(), *guard, "--json"])
         sys.stdout.flush()

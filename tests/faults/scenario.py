@@ -75,10 +75,11 @@ class Scenario:
     """The controller that runs `serve`, which is the first to halt."""
     cut: str | None
     """The server whose connection is cut between the two passes of an armed halt."""
+    installed: bool
 
 
-def draw(seed, number, catalogue, armed):
-    """`armed` is the share of scenarios that have a `serve`."""
+def draw(seed, number, catalogue, armed, installed):
+    """`armed` and `installed` are the shares of scenarios that have a `serve`, and the helper."""
     dice = random.Random(f"{seed}/{number}")
     firm = {
         "login": dice.choice(["root", "ops"]),
@@ -93,7 +94,9 @@ def draw(seed, number, catalogue, armed):
     transport = dice.choice(["ssh", "asyncssh"])
     serves = rounds[0].commands[0].controller if dice.random() < armed else None
     cut = dice.choice([*SERVERS, None]) if serves else None
-    return Scenario(f"{seed}/{number}", firm, transport, rounds, closers, serves, cut)
+    return Scenario(
+        f"{seed}/{number}", firm, transport, rounds, closers, serves, cut, dice.random() < installed
+    )
 
 
 def _shapes(dice, catalogue):

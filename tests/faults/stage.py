@@ -18,7 +18,7 @@ from tests.fleet.firm import DATABASE
 from tests.fleet.processes import signal_all
 
 PATIENCE = 120
-_SCRIPT = r"^(\S*/)?sh -s$"
+_SCRIPT = r"^(\S*/)?sh -(s|c \. \S+ killswitch-helper)$"
 _LOCKS = {"database writer": "BEGIN IMMEDIATE;", "database reader": "BEGIN;"}
 _UNREACHABLE = ("silence", "black hole")
 
@@ -31,10 +31,12 @@ class Stage:
         self.scenario, self.dice = scenario, random.Random(scenario.name)
         self.firm = ShapedFirm(fleet, **scenario.firm)
         self.judge = Judge(self.firm)
-        inventory = self._write_inventory(deadline="3s")
+        inventory = fleet.folder / "killswitch.yaml"
         self.operators = {name: Operator(fleet.folder / name, inventory) for name in CONTROLLERS}
+        self._write_inventory(deadline="3s")
         self.attempts, self.lasting, self.serve = [], {}, None
         self.counts = collections.Counter(f"shape {name}" for name in scenario.firm["shapes"].values())
+        self.counts["installed"] += scenario.installed
         self.story = []
 
     def play(self):
@@ -235,7 +237,12 @@ class Stage:
             importlib.import_module("killswitch.inventory").Timing(), "stay_up"
         ):  # An older commit is being tried.
             timing["stay_up"] = None
-        return self.firm.inventory(timing=timing, ssh={"transport": self.scenario.transport})
+        installed = {"installed": True} if self.scenario.installed else {}
+        self.firm.inventory(timing=timing, ssh={"transport": self.scenario.transport, **installed})
+        if installed:
+            attempt = self.operators["ana"].begin(Command("ana", "install --login root"))
+            wait_until(attempt.poll, "the install", PATIENCE)
+            assert attempt.code == 0, list(attempt.describe())
 
 
 def _lock_database(path, begin):
