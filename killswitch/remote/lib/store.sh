@@ -171,7 +171,9 @@ ks_catch_up() {
 
 ks_list_leads() {
     ks_leads=
-    for ks_field in container member parent restarter; do ks_findings "$ks_field" && ks_leads=$ks_leads$ks_value/; done
+    for ks_field in found_container found_member found_parent found_restarter account prints; do
+        ks_get "$ks_field" && ks_leads=$ks_leads$ks_value/
+    done
 }
 
 # Succeeds if another halt has noted a live process that we have not judged, whose parent it may have ended.

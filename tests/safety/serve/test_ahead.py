@@ -328,6 +328,20 @@ async def test_another_halt_learns_of_the_loop_of_a_daemon_that_went_first(fleet
     assert (found.held, "is paused" in found.detail) == (True, True)
 
 
+async def test_another_halt_names_what_the_user_of_an_agent_that_went_first_has_left(fleet, armed, between):
+    server = fleet.server("a")
+    agent = server.daemon("agent", user="trader")
+    server.daemon("job", user="trader")
+    cold = switch_for(fleet, entries={"agent": entry(agent, "agent")})
+    switch = await armed(cold, 1)
+    async with between(server, switch.halt_async(3, pin=PIN)):
+        await until(lambda: agent.gone)
+        again = asyncio.ensure_future(cold.halt_async(3, pin=PIN))
+        await asyncio.wait([again], timeout=1.5)
+    found = step(await again, "agent")
+    assert (found.status, "its user trader still has" in found.detail) == ("unknown", True)
+
+
 @needs("tmux")
 async def test_a_client_of_tmux_is_left_to_the_scan(fleet, armed, between):
     server = fleet.server("a")
