@@ -30,7 +30,7 @@ helper_serve() {
         # shellcheck disable=SC2254
         case $helper_line in
             $helper_nonce"${ks_tab}halt$ks_tab"*)
-                (helper_run standby) </dev/null &
+                if helper_is_current || [ ! -x "$helper_path" ]; then (helper_run standby) </dev/null & else helper_pass_on & fi
                 ks_dismiss
                 ks_ahead_of=
                 ;;
@@ -51,9 +51,16 @@ helper_serve() {
     done
 }
 
-# So that a session which `serve` keeps moves on to a new helper. A halt is never put off for that.
+# So that a session which `serve` keeps moves on to a new helper.
 helper_is_current() {
     { read -r _ && read -r helper_text; } 2>/dev/null <"$helper_path" && [ "${helper_text##* }" = "$helper_stamp" ]
+}
+
+# A halt does not wait for a new connection, and must not go by the old inventory.
+helper_pass_on() {
+    ks_dismiss
+    exec 7<&- 8<&-
+    printf '%s\n' "$helper_line" | "$helper_path" ${helper_halt_only:+--halt-only}
 }
 
 helper_run() {

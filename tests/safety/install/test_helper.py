@@ -9,14 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from killswitch import KillSwitch
 from killswitch.inventory import load
 from killswitch.remote import Fleet, Job
+from killswitch.remote.request import Request
 from killswitch.remote.targets import owner
 from tests.fleet import PHRASE, PIN, needs, wait_until
 from tests.fleet.controller import COMMAND
 from tests.fleet.cron import set_crontab, start_cron
 from tests.safety.install.conftest import HELPER, ask, request
-from tests.safety.rig import STATE, entry, notes, registry, token
+from tests.safety.rig import STATE, entry, notes, registry, succeeded, token
 
 SHELLS = {"dash": {}, "bash": {"sh": "bash"}, "busybox": {"busybox": True}}
 
@@ -317,6 +319,19 @@ def test_serve_signals_first_through_it_and_follows_an_upgrade(fleet, firm):
         wait_until(lambda: (now := set(server.pids("killswitch-helper$"))) and now.isdisjoint(sessions))
     firm.bob.resume().expect(0)
     assert other.running
+
+
+async def test_a_halt_on_a_connection_from_before_an_install_goes_by_the_new_helper(fleet, firm):
+    server = fleet.server("a")
+    bot, other = server.daemon("bot"), server.daemon("other")
+    firm.install(daemons={"bot": entry(bot)})
+    before = load(firm.alice.inventory)
+    with contextlib.closing(Fleet(before, 1)) as kept:
+        async with kept.keep(before.servers["a"]):
+            assert not (await kept.run(before.servers["a"], Job(":", request=Request("ping")))).error
+            firm.install(daemons={"bot": entry(bot), "other": entry(other)})
+            succeeded(await KillSwitch(load(firm.alice.inventory), fleet=kept).halt_async(2))
+    assert (bot.running, other.running) == (False, False)
 
 
 @needs("systemd")
