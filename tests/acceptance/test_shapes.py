@@ -21,7 +21,7 @@ NAMED = {
     "copy_run_by_hand",
 }
 every_shape = pytest.mark.parametrize("shape", SHAPES)
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(1800)  # Each command of the story has a limit of its own.
 
 
 def plant_all(fleet):

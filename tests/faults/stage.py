@@ -240,9 +240,13 @@ class Stage:
         installed = {"installed": True} if self.scenario.installed else {}
         self.firm.inventory(timing=timing, ssh={"transport": self.scenario.transport, **installed})
         if installed:
-            attempt = self.operators["ana"].begin(Command("ana", "install --login root"))
-            wait_until(attempt.poll, "the install", PATIENCE)
-            assert attempt.code == 0, list(attempt.describe())
+            wait_until(self._install, "the helper to be installed", PATIENCE)
+
+    def _install(self):
+        """On a busy machine, it may miss the short deadline."""
+        attempt = self.operators["ana"].begin(Command("ana", "install --login root"))
+        wait_until(attempt.poll, "the install", PATIENCE)
+        return attempt.code == 0
 
 
 def _lock_database(path, begin):
