@@ -133,7 +133,7 @@ ks_admit() {
     fi
     ks_verb isolate
     ks_find_hidden_work
-    [ -n "$ks_looking" ] || ks_remember_processes
+    [ -n "$ks_looking" ] || ks_store_findings
     if ks_is_running; then ks_mark_running; elif [ "$state" = unknown ]; then ks_put unheard 1; fi
     ks_choose_pace
     ks_put due "$((ks_clock + grace))"
@@ -150,9 +150,15 @@ ks_choose_pace() {
     grace=0 ks_freezing="$ks_freezing $pids"
 }
 
-ks_remember() {
+# Once it has ended, no other halt could learn these.
+ks_store_findings() {
     ks_remember_processes
     ks_remember_description
+    ks_each_parent ks_keep_parent
+}
+
+ks_remember() {
+    ks_store_findings
     ks_weigh_restarters
 }
 

@@ -37,8 +37,10 @@ ks_weigh_cron() {
     ks_put cron ''
 }
 
+ks_keep_parent() { ks_keep_finding parent "$ks_parent"; }
+
 ks_weigh_parent() {
-    ks_keep_finding parent "$ks_parent"
+    ks_keep_parent
     ks_is_restarter || return 0
     ks_keep_finding restarter "$ks_parent"
     [ "$ks_parent_kind" != shell ] || [ -z "${ks_holding-}" ] || ks_hold_loop

@@ -8,6 +8,7 @@ import pytest
 
 from killswitch.remote.events import EventReader
 from killswitch.switch import resume
+from tests.fleet import needs
 from tests.safety.rig import (
     FULL_STOP,
     PIN,
@@ -164,3 +165,24 @@ def test_a_server_that_is_still_at_work_says_so_before_its_verdict(fleet, monkey
     heard.clear()
     succeeded(switch.resume())
     assert heard[:4] == ["step", *["working"] * 3]  # The record, the start, the first sight of it, the wait.
+
+
+DIES_WITH_THE_SIGNAL = """\
+#!/bin/sh
+/usr/bin/systemctl "$@" || exit
+case " $* " in *' stop '*) ! mkdir /run/once 2>&- || { /usr/bin/systemctl stop agent; pkill -KILL -f '^sh -s$'; } ;; esac
+"""
+
+
+@needs("systemd", "pkill")
+def test_what_only_the_running_daemon_shows_is_stored_before_its_signal(fleet):
+    server = fleet.server("a", systemd=True)
+    agent = server.daemon("agent", user="trader", start=False)
+    server.daemon("job", user="trader")
+    server.unit("agent.service", f"[Service]\nExecStart=setpriv --reuid=trader {agent.start_command}\n")
+    agent.wait_until_up()
+    server.install("systemctl", DIES_WITH_THE_SIGNAL)
+    switch = switch_for(fleet, entries={"agent": {"servers": "a", "role": "agent", "systemd": "agent"}})
+    found = step(switch.halt(3, pin=PIN), "agent")
+    assert (server.path("/run/once").exists(), found.status) == (True, "unknown")
+    assert "its user trader still has" in found.detail
