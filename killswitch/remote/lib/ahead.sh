@@ -1,14 +1,14 @@
 # shellcheck shell=sh disable=SC2034,SC2154
 # The look-ahead and a halt's first pass, on a connection that `serve` keeps.
 #
-# A look admits each daemon as a halt would, but writes nothing. It leaves two functions for each in the
-# session's shell: ks_check_KEY tells with no fork that nothing about it has changed, and ks_replay_KEY
-# stores what the halt could no longer learn after the signal. The first pass signals only daemons that pass
-# their check. It gives no verdict: the rest of the job looks afresh.
+# A look admits each daemon as a halt would, but writes nothing. It leaves three functions for each in the
+# session's shell. ks_check_KEY tells with no fork that nothing about it has changed. ks_store_KEY stores what
+# any halt needs to judge it once it has ended. The first pass signals only daemons for which both succeed.
+# ks_replay_KEY then notes how to undo that. The rest of the job looks afresh, and gives the verdicts.
 #
 # Descriptor 8 brings a look to the session's shell, and 7 wakes a job for its second pass.
 #
-# Reads: each daemon's state. Sets: ks_ahead (a word ENTRY-KEY:KEY:MEMBER for each daemon), ks_ahead_of
+# Reads: each daemon's state. Sets: ks_ahead (a word ENTRY-KEY:KEY for each daemon), ks_ahead_of
 # (the inventory that it is of), ks_ahead_lacks, ks_ahead_protected, ks_signalled, ks_signalling and ks_were_alive.
 
 # These three run in the session's own shell.
@@ -38,8 +38,7 @@ ks_check_ahead() {
 
 ks_is_all_unchanged() {
     for ks_word in $ks_ahead; do
-        ks_text=${ks_word#*:}
-        "ks_check_${ks_text%%:*}" || return 1
+        "ks_check_${ks_word#*:}" || return 1
     done
 }
 
@@ -119,17 +118,40 @@ ks_look_at() {
         return
     fi
     ks_weigh_restarters
-    ks_keep_ahead known cgroup hint account prints matched folder program described new_description
-    for ks_kind in parent restarter cron; do
-        ks_findings "$ks_kind"
-        for ks_word in $ks_value; do ks_defer ks_keep_finding "$ks_kind" "$ks_word"; done
-    done
+    ks_keep_ahead known cgroup hint
+    ks_plan_storing
     ks_get fingerprint && ks_quote "$ks_value"
     ks_functions="${ks_functions}ks_check_$key() { ks_pids='$pids' ks_asked_of='' ks_request=''
         ks_fingerprint $pids && [ \"\$ks_print\" = $ks_value ]$ks_checks; }
+        ks_store_$key() { $ks_storing; }
         ks_replay_$key() { $ks_deferred:; }$ks_nl"
-    ks_ahead="$ks_ahead ${m_parent:-$key}:$key:${set_id:+$member}"
+    ks_ahead="$ks_ahead ${m_parent:-$key}:$key"
     ks_emit ahead
+}
+
+# Sets ks_storing to what ks_store_findings would do in a halt, as commands that need none of the job's data.
+ks_plan_storing() {
+    ks_boot
+    ks_storing="ks_open_note ${m_parent:-$key}"
+    ks_then ks_append "$ks_dir/undo/$key.procs" "$ks_boot $known ."
+    ks_join_description && ks_then ks_replace "$ks_dir/history/$key.seen" "$ks_description"
+    [ -z "$set_id" ] || { ks_then ks_create_finding member "$member" && return; }
+    for ks_kind in parent restarter cron; do
+        ks_findings "$ks_kind"
+        for ks_word in $ks_value; do ks_then ks_create_finding "$ks_kind" "$ks_word"; done
+    done
+    ks_then ks_create_up
+}
+
+ks_then() { ks_quote_all "$@" && ks_storing="$ks_storing &&$ks_quoted"; }
+
+# ks_open_note KEY. A finding lasts as long as its note, which ks_claim fills in later.
+ks_open_note() {
+    ks_note=$ks_dir/undo/$1.$ks_halt.$ks_owner
+    umask 077
+    ks_create "$ks_note" ''
+    umask 022
+    ks_is_ours "$ks_note"
 }
 
 ks_can_go_first() {
@@ -138,7 +160,7 @@ ks_can_go_first() {
     # A member of a single unit is one only while that unit says so.
     [ -z "$set_id" ] || (ks_load "$set_id" && [ -n "$m_set" ]) || return 1
     ks_admit
-    # That its work is out of sight shows only while it runs, so that has to be stored before the signal.
+    # Its work is out of sight, so an early signal would gain nothing.
     ks_findings hidden
     ks_in "$id" "$ks_admitted" && [ -z "$hurried$fault$ks_value" ] && ks_verb ahead
 }
@@ -177,15 +199,14 @@ ks_keep_ahead() {
 
 # ks_first_pass KEYS signals what it may of these entries of the inventory. The record comes before it.
 ks_first_pass() {
-    ks_terming='' ks_requests='' ks_managers='' ks_were_alive='' ks_signalled_members=''
+    ks_terming='' ks_requests='' ks_managers='' ks_were_alive=''
     for ks_word in $ks_ahead_protected; do [ ! -e "$ks_proc/${ks_word#*:}" ] || ks_were_alive="$ks_were_alive ${ks_word%:*}"; done
     for ks_word in $ks_ahead; do
-        ks_key=${ks_word#*:} && ks_key=${ks_key%%:*}
+        ks_key=${ks_word#*:}
         ks_in "${ks_word%%:*}" "$1" || continue
         ! ks_is_left_out "${ks_word%%:*}" || continue
-        "ks_check_$ks_key" || continue
+        { "ks_check_$ks_key" && "ks_store_$ks_key"; } || continue
         ks_signalled="$ks_signalled $ks_key"
-        case $ks_word in *:) ;; *) ks_signalled_members="$ks_signalled_members $ks_word" ;; esac
         if [ -n "$ks_hurry" ] || [ -z "$ks_request" ]; then
             ks_terming="$ks_terming $ks_pids"
         else
@@ -208,17 +229,11 @@ ks_first_pass() {
 
 # A set's members are replayed once its probe has made daemons of them.
 ks_replay() {
-    for ks_word in $ks_signalled_members; do
-        [ "${ks_word%%:*}" != "$key" ] || ks_keep_finding member "${ks_word#*:*:}"
-    done
     ks_in "$key" "$ks_signalled" || return 0
     ks_claim_member
     ks_note_path
-    ks_recall_description
     "ks_replay_$key"
     ks_mark_running
-    ks_remember_processes
-    ks_remember_description
     [ -z "$ks_hurry" ] && ! ks_can first || return 0
     # A second TERM makes many a daemon give up its clean exit.
     ks_termed=-

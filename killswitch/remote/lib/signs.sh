@@ -71,13 +71,17 @@ ks_describe() {
     ks_put new_description 1
 }
 
+ks_join_description() {
+    ks_description=
+    for ks_field in account prints matched folder program; do ks_get "$ks_field" && ks_description=$ks_description$ks_value$ks_nl; done
+}
+
 ks_remember_description() {
     ks_get described
     [ -n "$ks_value" ] || return 0
     ks_put described ''
-    ks_text=
-    for ks_field in account prints matched folder program; do ks_get "$ks_field" && ks_text=$ks_text$ks_value$ks_nl; done
-    ks_replace "$ks_dir/history/$key.seen" "$ks_text" && return
+    ks_join_description
+    ks_replace "$ks_dir/history/$key.seen" "$ks_description" && return
     # On a full disk, what leads to copies and leftovers goes into file names.
     for ks_field in account prints folder; do
         ks_get "$ks_field" && ks_fill "$ks_value" / : && ks_fill "$ks_value" ' ' ,
@@ -131,7 +135,7 @@ ks_is_idle() {
 ks_doubt() {
     ks_doubt_status=failed
     ks_get broken && ks_doubt=$ks_value
-    for ks_sign in above hidden guarded restarter manager first_pass pidfile sessions copies leftovers; do
+    for ks_sign in above hidden guarded restarter manager pidfile sessions copies leftovers; do
         [ -z "$ks_doubt" ] || return 0
         [ "$ks_sign" != manager ] || { ks_doubt_status=unknown && ! ks_in "$id" "$ks_protected"; } || return 0
         "ks_doubt_$ks_sign"
@@ -176,8 +180,6 @@ ks_doubt_container() {
 }
 
 ks_doubt_manager() { ks_get doubt && ks_doubt=$ks_value; }
-
-ks_doubt_first_pass() { ! ks_is_busy signalling || ks_doubt='a halt has only just sent its first signals here; try again'; }
 
 # ks_name_processes FIELD [TEST] sets ks_named to those of a list that pass the test, in which ks_pid is
 # set. A process that another lane is stopping has a step of its own, and so has a restart loop.

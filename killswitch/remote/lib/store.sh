@@ -142,7 +142,12 @@ ks_keep_finding() {
     else
         return 0
     fi
-    ks_create "$ks_note.fact.$1$ks_tab$2$ks_tab." ''
+    ks_create_finding "$@"
+}
+
+ks_create_finding() {
+    set -- "$ks_note.fact.$1$ks_tab$2$ks_tab."
+    ks_create "$1" '' || ks_is_ours "$1"
 }
 
 # ks_findings KIND sets ks_value to the current target's.
@@ -155,8 +160,8 @@ ks_recall_earlier() {
     ks_recall_processes
 }
 
-# Another halt may have stopped the daemon since we first looked. It stores what it finds before it signals,
-# except in a first pass. This succeeds if that is still to come, or if it has found what calls for another look.
+# Another halt may have stopped the daemon since we first looked. It stores what it finds before it signals.
+# This succeeds if that calls for another look, or if a first pass has yet to note how to undo its signals.
 ks_catch_up() {
     ! ks_is_busy signalling || return 0
     ks_list_leads && set -- "$ks_leads"
@@ -206,10 +211,12 @@ ks_mark_running() {
     ks_put was up
     [ -n "${ks_halt-}" ] || return 0
     ks_note_path
-    ks_is_ours "$ks_note.up" || ks_create "$ks_note.up" '' || ks_put unsaved 1
+    ks_create_up || ks_put unsaved 1
     ks_get unsaved
     [ -z "$ks_value" ] || ks_emit unsaved "$id" up
 }
+
+ks_create_up() { ks_is_ours "$ks_note.up" || ks_create "$ks_note.up" ''; }
 
 ks_was_seen_running() {
     for ks_file in "$ks_dir/undo/$key".*.up; do

@@ -3,7 +3,7 @@
 # would kill what it starts. It also waits for other resumes, because two would start two copies.
 #
 # A turn is an empty file, undo/KIND-PID-START, so one left by a crash or a reboot is seen to be stale.
-# A halt is also `signalling` while it alone knows what its first pass has signalled (lib/ahead.sh).
+# A halt is also `signalling` from its first pass until it has noted how to undo that (lib/ahead.sh).
 #
 # Reads: ks_dir. Sets: ks_turn and ks_identity.
 

@@ -12,6 +12,7 @@ from killswitch import Level
 from killswitch.remote.fleet import ServerSession
 from killswitch.serve import ahead, enforce
 from tests.fleet import PIN, needs
+from tests.fleet.processes import signal_all
 from tests.safety.rig import STATE, entry, notes, step, succeeded, switch_for, until
 from tests.shapes import Bot
 
@@ -294,22 +295,45 @@ async def test_the_server_finishes_if_the_second_pass_never_comes(
 
 
 async def test_another_command_does_not_take_a_first_pass_for_the_end_of_a_daemon(fleet, armed, between):
-    """Until its second pass, only that job knows of the orphan."""
     server = fleet.server("a")
     bot = server.daemon("bot", "leaky")
     cold = switch_for(fleet, bot)
     switch = await armed(cold, 1)
 
     async def halt_again():
-        return await cold.halt_async(2), bot.children
+        return await cold.halt_async(2), bot.children, server.path("/tmp/go").exists()
 
     async with between(server, switch.halt_async(2)):
         await until(lambda: not bot.running)
-        assert [one.state for one in (await cold.status_async()).daemons] == ["unknown"]
+        assert [one.state for one in (await cold.status_async()).daemons] == ["running"]
         again = asyncio.ensure_future(halt_again())
         await asyncio.wait([again], timeout=1.5)
-    result, orphans = await again
-    assert (result.success, orphans) == (True, [])
+    result, orphans, has_waited = await again
+    assert (result.success, orphans, has_waited) == (True, [], True)
+
+
+async def test_a_job_that_is_killed_between_its_passes_loses_no_orphan(fleet, armed, between):
+    """logind may end all of a login's processes when its connection is cut."""
+    server = fleet.server("a")
+    bot, plain = server.daemon("bot", "leaky"), server.daemon("plain")
+    switch = await armed(switch_for(fleet, bot, plain), 2)
+    async with between(server, switch.halt_async(2)) as halting:
+        await until(lambda: not bot.running and plain.gone)
+        signal_all(server.pids("^sh -s$"), signal.SIGKILL)
+        server.cut_connections()
+    assert (halting.result().success, bot.children) == (True, [])
+    resumed = await switch.resume_async()
+    assert {one.name for one in resumed.failures if "start by hand" in one.detail} == {"bot", "plain"}
+
+
+async def test_a_daemon_whose_processes_cannot_be_stored_is_left_to_the_scan(fleet, armed):
+    server = fleet.server("a")
+    bot = server.daemon("bot", "leaky")
+    switch = await armed(switch_for(fleet, bot), 1)
+    server.install("sleep", '#!/bin/sh\n[ "$1" != 1 ] || : >/tmp/between\nexec /bin/sleep "$1"\n')
+    with server.fill_disk():
+        await switch.halt_async(2)
+    assert (bot.gone, server.path("/tmp/between").exists()) == (True, False)
 
 
 async def test_another_halt_learns_of_the_loop_of_a_daemon_that_went_first(fleet, armed, between):

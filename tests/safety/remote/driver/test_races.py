@@ -170,7 +170,9 @@ def test_a_server_that_is_still_at_work_says_so_before_its_verdict(fleet, monkey
 DIES_WITH_THE_SIGNAL = """\
 #!/bin/sh
 /usr/bin/systemctl "$@" || exit
-case " $* " in *' stop '*) ! mkdir /run/once 2>&- || { /usr/bin/systemctl stop agent; pkill -KILL -f '^sh -s$'; } ;; esac
+case " $* " in *' stop '*) mkdir /run/once 2>&- || exit 0 ;; *) exit 0 ;; esac
+/usr/bin/systemctl stop agent
+pkill -KILL -f '^sh -s$'
 """
 
 
