@@ -37,10 +37,16 @@ class Judge:
         if started := [bot for it in self.firm.daemons.values() for bot in it.unstarted if bot.starts]:
             raise Violation(f"2: nothing may start {started}, but they have run")
 
-    def check_halt(self, result):
-        """A resume that began after the halt, and released it, has rightly undone its effects."""
+    def check_halt(self, result, later=()):
+        """A resume that began after the halt, and released it, has rightly undone its effects.
+
+        `later` has the results of such resumes. One may restore the tokens, and then fail to release.
+        """
         if any(self._has_released(server, result["halt_id"]) for server in self.firm.fleet.servers.values()):
             return
+        failed = (step for one in later if not one.get("success") for step in one.get("steps", ()))
+        if any((step["kind"], step["status"]) == ("registry", "done") for step in failed):
+            result = result | {"steps": [step for step in result["steps"] if step["kind"] != "registry"]}
         self._check_steps(result, self._halt_took_effect)
         if result["success"] and (left := self._trading(result["level"])):
             raise Violation(f"1: the halt succeeded, but {left} still trade")

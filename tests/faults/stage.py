@@ -128,7 +128,10 @@ class Stage:
             if "steps" not in attempt.result:
                 continue
             if attempt.command.is_halt:
-                self.judge.check_halt(attempt.result)
+                later = (one for one in self.attempts if one.began > attempt.began)
+                self.judge.check_halt(
+                    attempt.result, [one.result for one in later if not one.command.is_halt]
+                )
             elif not raced:  # A halt that overtakes a resume rightly undoes its effects.
                 self.judge.check_resume(attempt.result)
 
