@@ -1,5 +1,5 @@
 # Works on a saved environment. Its input has sections, each under a line "NONCE SECTION [PATH]":
-#   saved, running   an environment, a variable on each line, with \001 for a newline in a value
+#   saved, running   an environment, a variable on each line, with \001n for a newline and \001a for \001
 #   file, newer      an env file; `newer` is the daemon's own, and was written after the daemon started
 #   links            the lines that the mode `links` printed
 #
@@ -56,6 +56,7 @@ function read_assignment(line,    mark) {
         sub(/[ \t]+(#.*)?$/, "", value)
         is_literal = 1
     }
+    gsub(/\001/, "\001a", value)
     if (mark != "'" && value ~ /[$`\\]/) is_literal = 0
     return 1
 }
@@ -72,7 +73,8 @@ function refresh(name,    paths, i, n) {
 }
 
 function quoted(text,    parts, n, i) {
-    gsub(/\001/, "\n", text)
+    gsub(/\001n/, "\n", text)
+    gsub(/\001a/, "\001", text)
     for (text = text "'"; (i = index(text, "'")) < length(text); text = substr(text, i + 1)) parts = parts substr(text, 1, i) "\\''"
     return "'" parts text
 }

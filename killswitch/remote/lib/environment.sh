@@ -87,9 +87,11 @@ ks_work_on_environment() {
 
 ks_print_environment() {
     echo "$ks_nonce $1"
-    LC_ALL=C tr '\0\n' '\n\1' <"$2" || echo
-    # One that a title has overwritten may lack its last NUL.
-    [ -z "$(tail -c 1 "$2" | tr -d '\0')" ] || echo
+    # Not every awk can read a NUL. One that a title has overwritten may lack its last.
+    # shellcheck disable=SC2016
+    { od -An -v -tu1 "$2" || echo 0; } | LC_ALL=C "$ks_awk" '
+        { for (i = 1; i <= NF; i++) if ((byte = $i + 0) == 1) printf "\001a"; else if (byte == 10) printf "\001n"; else printf "%c", byte ? byte : 10 }
+        END { if (byte) print "" }'
 }
 
 # The user may have made a file a link to someone else's secrets, so it is read with that user's rights.

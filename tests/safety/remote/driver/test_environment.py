@@ -12,6 +12,7 @@ from tests.safety.rig import FULL_STOP, STATE, entry, notes, step, succeeded, sw
 from tests.shapes import Bot
 
 ODD = {"DRY_RUN": "true", "API_KEY": "s3cr3t-0ld", "NOTE": 'it\'s $(a) \\n\n"b" `c` é %s', "EMPTY": ""}
+ODD["FIX_LOGON"] = "553=desk\x01554=x\x01n\x01a\n"
 
 
 @pytest.fixture
@@ -138,7 +139,7 @@ def test_a_start_that_drops_variables_is_undone(fleet, server):
     process = {**bot.process, "start": f"tmux new -d {bot.start_command}"}
     switch = switch_for(fleet, entries={"bot": entry(bot, process=process)})
     succeeded(switch.halt(2))
-    assert "dropped 4 of its environment variables" in step(switch.resume(), "bot").detail
+    assert f"dropped {len(ODD)} of its environment variables" in step(switch.resume(), "bot").detail
     wait_until(lambda: bot.gone)
     succeeded(switch_for(fleet, bot).resume())
     assert (environment(bot)["DRY_RUN"], notes(server)) == ("true", [])
