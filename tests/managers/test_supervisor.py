@@ -1,5 +1,6 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tests.fleet import wait_until
 from tests.fleet.processes import signal_all
@@ -103,3 +104,27 @@ def test_one_client_asks_for_all_and_a_stubborn_program_holds_up_no_other(fleet)
         assert 2 <= clients() < len(daemons)
         stubborn.kill()
         succeeded(halting.result())
+
+
+STOPS_WHEN_TOLD = """\
+#!/bin/sh
+[ "$3" != stop ] || until [ -e /tmp/go ]; do sleep 0.05; done
+exec /usr/bin/supervisorctl "$@"
+"""
+
+
+def test_a_program_is_frozen_and_not_killed_while_supervisord_has_yet_to_hear_of_the_stop(fleet):
+    """supervisord would answer a kill with a new copy."""
+    rig = Supervisor(fleet)
+    bot = rig.add_all({"bot": "plain"})["bot"]
+    (pid,) = bot.pids
+    rig.server.install("supervisorctl", STOPS_WHEN_TOLD)
+    switch = rig.switch("bot", timing={"grace": "100ms", "settle": "100ms", "deadline": "90s"})
+    with ThreadPoolExecutor() as pool:
+        halting = pool.submit(switch.halt, 2)
+        try:
+            wait_until(lambda: "State:\tT" in Path(f"/proc/{pid}/status").read_text(), "it to freeze")
+        finally:
+            rig.server.write("/tmp/go", "")
+        succeeded(halting.result())
+    assert not bot.running

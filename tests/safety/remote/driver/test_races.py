@@ -1,14 +1,16 @@
 """Halts and resumes that meet on one server."""
 
 import asyncio
+import contextlib
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 from killswitch.remote.events import EventReader
 from killswitch.switch import resume
-from tests.fleet import needs
+from tests.fleet import needs, wait_until
 from tests.safety.rig import (
     FULL_STOP,
     PIN,
@@ -188,3 +190,47 @@ def test_what_only_the_running_daemon_shows_is_stored_before_its_signal(fleet):
     found = step(switch.halt(3, pin=PIN), "agent")
     assert (server.path("/run/once").exists(), found.status) == (True, "unknown")
     assert "its user trader still has" in found.detail
+
+
+FIRST_SCAN_WAITS = """\
+#!/bin/sh
+! mkdir /run/first 2>&- || until [ -e /run/go ]; do sleep 0.05; done
+exec /usr/bin/mawk "$@"
+"""
+
+
+@contextlib.contextmanager
+def overtaken(server, controller, *level):
+    """A halt that has read the state folder, and reads the process table only after the block."""
+    server.install("mawk", FIRST_SCAN_WAITS)
+    slow = SimpleNamespace(process=controller.start("halt", *level, "--now", "--json", pin=PIN))
+    wait_until(server.path("/run/first").exists, "the halt to begin its scan")
+    try:
+        yield slow
+    finally:
+        server.write("/run/go", "")
+        slow.run = controller.finish(slow.process)
+
+
+@needs("mawk")
+def test_a_halt_learns_of_the_orphan_that_a_quicker_halt_has_made(fleet, controller):
+    server = fleet.server("a")
+    bot = server.daemon("bot", "leaky")
+    switch_for(fleet, entries={"bot": entry(bot, grace="60s")})
+    with overtaken(server, controller, "trading") as slow:
+        quick = controller.start("halt", "trading")
+        wait_until(lambda: not bot.running, "the first signal")
+        assert bot.children
+    assert (slow.run.code, bot.children) == (0, [])
+    controller.finish(quick).expect(0)
+
+
+@needs("mawk")
+def test_a_halt_learns_of_the_user_of_an_agent_that_a_quicker_halt_has_stopped(fleet, controller):
+    server = fleet.server("a")
+    agent = server.daemon("agent", user="trader")
+    server.daemon("job", user="trader")
+    switch = switch_for(fleet, entries={"agent": entry(agent, "agent")})
+    with overtaken(server, controller, "agents") as slow:
+        switch.halt(3, pin=PIN)
+    assert "its user trader still has" in slow.run.expect(1).step("agent")["detail"]
