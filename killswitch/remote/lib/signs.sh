@@ -2,7 +2,7 @@
 # Whether a daemon's work may go on elsewhere. Halts, surveys and drills all ask ks_doubt before they
 # call a daemon stopped. A sign that proves whose a process is gets it stopped; any other is only named.
 #
-# Reads: what lib/signs.awk wrote, the fields mark, command, account, folder, detached and doubt that a
+# Reads: what lib/signs.awk wrote, the fields mark, run, command, account, folder, detached and doubt that a
 # manager may set, and history/KEY.seen.
 # Sets: ks_doubt and ks_doubt_status, and each daemon's prints, account, folder, program and matched.
 
@@ -73,7 +73,7 @@ ks_describe() {
 
 ks_join_description() {
     ks_description=
-    for ks_field in account prints matched folder program; do ks_get "$ks_field" && ks_description=$ks_description$ks_value$ks_nl; done
+    for ks_field in account prints matched folder program run; do ks_get "$ks_field" && ks_description=$ks_description$ks_value$ks_nl; done
 }
 
 ks_remember_description() {
@@ -98,7 +98,7 @@ ks_recall_description() {
         case ${ks_word%%=*} in account | prints | folder) ks_put "${ks_word%%=*}" "$ks_value" ;; esac
     done
     ks_was_ever_seen || return 0
-    for ks_field in account prints matched folder program; do
+    for ks_field in account prints matched folder program run; do
         IFS= read -r ks_stored && ks_put "$ks_field" "$ks_stored"
     done <"$ks_dir/history/$key.seen"
 }

@@ -176,7 +176,7 @@ ks_catch_up() {
 
 ks_list_leads() {
     ks_leads=
-    for ks_field in found_container found_member found_parent found_restarter account prints; do
+    for ks_field in found_container found_member found_parent found_restarter account prints run; do
         ks_get "$ks_field" && ks_leads=$ks_leads$ks_value/
     done
 }

@@ -65,7 +65,7 @@ ks_get() { eval "ks_value=\${$1_$ks_me-}"; }
 ks_set() {
     case $1:$2 in
         state:up | state:flux | state:down | state:missing | state:unknown | held:[01]) ;;
-        why:* | roots:* | cgroup:* | fault:* | refused:* | doubt:* | members:* | parts:* | mark:*) ;;
+        why:* | roots:* | cgroup:* | fault:* | refused:* | doubt:* | members:* | parts:* | mark:* | run:*) ;;
         command:* | account:* | folder:* | detached:* | cleans:* | frozen:* | unaware:* | restarter:* | unnoted:* | unstarted:* | "$manager"_*) ;;
         *) ks_break "sets $1 to '$2', which no manager may" && return ;;
     esac

@@ -4,7 +4,7 @@
 # The hold is a drop-in whose condition fails. Masking does not work on a unit whose file is in
 # /etc/systemd/system, and `mask --runtime` claims that it did.
 #
-# Reads: m_unit, m_user and m_cleanup. Sets: state, why, held, roots, cgroup, members, mark, command,
+# Reads: m_unit, m_user and m_cleanup. Sets: state, why, held, roots, cgroup, members, mark, run, command,
 # account, folder, detached, cleans, frozen, doubt, refused and fault.
 
 systemd_drop_in=zzz-killswitch.conf
@@ -142,8 +142,8 @@ systemd_read_signs() {
     [ -n "$ks_value" ] || { systemd_field WorkingDirectory && ks_set folder "${systemd_value#!}"; }
     # What has left the cgroup still has this in its environment. Reading all of those would delay the signal.
     systemd_field InvocationID
-    [ -z "$systemd_value" ] || ks_set systemd_invocation "$systemd_value"
-    ks_get systemd_invocation
+    [ -z "$systemd_value" ] || ks_set run "$systemd_value"
+    ks_get run
     [ "$state:${ks_value:+known}" != down:known ] || ks_set mark "INVOCATION_ID=$ks_value"
 }
 
@@ -466,7 +466,6 @@ systemd_ahead() {
     done
     ks_get outside
     [ -z "$ks_value" ] && ks_require systemd_is_unchanged "$systemd_stamp" "$cgroup" "$pids" || return 1
-    ks_keep_ahead systemd_invocation
     ks_stop_through "$m_unit"
 }
 

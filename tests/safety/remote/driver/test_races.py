@@ -234,3 +234,18 @@ def test_a_halt_learns_of_the_user_of_an_agent_that_a_quicker_halt_has_stopped(f
     with overtaken(server, controller, "agents") as slow:
         switch.halt(3, pin=PIN)
     assert "its user trader still has" in slow.run.expect(1).step("agent")["detail"]
+
+
+@needs("systemd", "pkill")
+def test_a_retry_finds_what_left_the_cgroup_of_a_unit_that_systemd_has_forgotten(fleet):
+    server = fleet.server("a", systemd=True)
+    main, stray = (server.daemon(name, start=False) for name in ("agent", "stray"))
+    move = f"mkdir /sys/fs/cgroup/x; echo 0 >/sys/fs/cgroup/x/cgroup.procs; setsid -f {stray.start_command}"
+    start = f"/bin/sh -c '( ({move}) & ); exec {main.start_command}'"
+    server.unit("agent.service", f"[Service]\nExecStart={start}\n", enable=False)
+    main.wait_until_up()
+    stray.wait_until_up()
+    server.install("systemctl", DIES_WITH_THE_SIGNAL)
+    switch = switch_for(fleet, entries={"agent": {"servers": "a", "role": "trading", "systemd": "agent"}})
+    succeeded(switch.halt(2))
+    assert (server.path("/run/once").exists(), stray.running) == (True, False)
