@@ -154,6 +154,7 @@ ks_choose_pace() {
 ks_store_findings() {
     ks_remember_processes
     ks_remember_description
+    ks_weigh_cron
     ks_each_parent ks_keep_parent
 }
 

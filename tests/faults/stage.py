@@ -180,7 +180,7 @@ class Stage:
         elif mishap.kind == "damage journal":
             self.operators[mishap.target].damage_journal(self.dice)
         elif mishap.kind == "cut connections":
-            running = running if server.cut_connections() else []
+            running = running if self._cut(server) else []
         elif mishap.kind == "reboot":
             self._reboot(server)
         elif key not in self.lasting:
@@ -188,6 +188,15 @@ class Stage:
         if running or mishap.kind not in ("kill controller", "cut connections"):
             self.counts[mishap.kind] += 1
             self.counts["faults in mid-run"] += bool(running)
+
+    def _cut(self, server):
+        """logind may end a login's processes with it. An armed job could then lose a note, and say so."""
+        if not self.serve and self.dice.random() < 0.6 and (scripts := server.pids(_SCRIPT)):
+            self.story.append("    and its scripts are killed")
+            self.counts["scripts killed"] += 1
+            signal_all(scripts, signal.SIGSTOP)
+            signal_all(server.pids(_SCRIPT), signal.SIGKILL)
+        return server.cut_connections()
 
     def _lasting_fault(self, kind, server):
         if kind in _LOCKS:

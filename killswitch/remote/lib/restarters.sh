@@ -22,8 +22,7 @@ ks_each_parent() {
 ks_weigh_restarters() {
     ks_put paused_loop ''
     ks_put loose_parent ''
-    ks_get cron
-    [ -z "$ks_value" ] || ks_weigh_cron
+    ks_weigh_cron
     ks_each_parent ks_weigh_parent
     ks_forget_ended parent
     ks_forget_ended restarter
@@ -31,6 +30,8 @@ ks_weigh_restarters() {
 
 # An @reboot line starts nothing until the next boot.
 ks_weigh_cron() {
+    ks_get cron
+    [ -n "$ks_value" ] || return 0
     if [ "$ks_value" = yes ] || ! grep -qs '^[[:space:]]*@reboot' /etc/crontab /etc/cron.d/* /var/spool/cron/* /var/spool/cron/*/*; then
         ks_keep_finding cron yes
     fi
