@@ -24,14 +24,12 @@ ks_begin() {
     [ -z "$ks_signalled" ] || ks_await_second_pass
 }
 
-# ks_claim_all IDS writes the holds, and the notes of what the first pass has signalled.
+# ks_claim_all IDS writes the holds, and takes over what the first pass has signalled.
 ks_claim_all() {
     ks_select "$*"
     ks_open=$ks_value ks_covered=$ks_value
     ks_each ks_claim
-    [ -n "$ks_signalled" ] || return 0
-    ks_each ks_replay
-    rm -f -- "$ks_signalling" 2>/dev/null
+    [ -z "$ks_signalled" ] || ks_each ks_replay
 }
 
 # Reading the record back can wait until the first signals are out.

@@ -174,7 +174,8 @@ def look_jobs(site: Site) -> tuple[Job, Job] | None:
         return None
     lines = [locate(site, targets), f"ks_look_ahead {_digest(site)} {lanes_of(list(enumerate(targets)))}"]
     timeout = site.timing.deadline + extra_time(targets)
-    look = _job(site, targets, {}, lines, ("driver.sh", AHEAD), timeout)
+    specs = {n: assign(spare="", spec=one.to_note(Level.ALL)) for n, one in enumerate(targets)}
+    look = _job(site, targets, specs, lines, ("driver.sh", AHEAD), timeout, Level.ALL)
     check = Job(f"ks_check_ahead {_digest(site)}", look.needs, timeout, request=Request("check"))
     return check, replace(look, fixed=look.body, request=Request("look"))
 
@@ -247,7 +248,9 @@ def release_job(
         "ks_end_turn",
     ]
     starting = len(stages) * (start_limit + 2 * site.timing.stay_up + _SLACK) + _LOOP_LIMIT * looped
-    job = _job(site, targets, extra, lines, ("driver.sh", "lib/release.sh"), site.timing.deadline + starting)
+    # With no level, since a resume undoes each member by its own note.
+    timeout = site.timing.deadline + starting
+    job = _job(site, targets, extra, lines, ("driver.sh", "lib/release.sh"), timeout, level=None)
     what = assign(ks_releasing=" ".join(ids), ks_release=release, ks_skip_missed=_flag(skip_missed))
     request = Request.of(
         "release",
@@ -357,9 +360,9 @@ def _job(
     lines: Iterable[str],
     needs: tuple[str, ...],
     timeout: float,
+    level: Level | None = Level.NONE,
 ) -> Job:
-    # A resume undoes each member by its own note.
-    setup = define(site, targets, extra, None if "lib/release.sh" in needs else Level.NONE)
+    setup = define(site, targets, extra, level)
     body = "\n".join([setup, *filter(None, lines)])
     return Job(body, _needs(site, targets, needs), timeout, extra=extra_time(targets))
 

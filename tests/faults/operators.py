@@ -14,7 +14,9 @@ import warnings
 from pathlib import Path
 
 from tests.fleet import PHRASE, PIN, Controller, wait_until
+from tests.fleet.processes import signal_all
 
+SCRIPT = r"^(\S*/)?sh -(s|c \. \S+ killswitch-helper)$"
 _LAZY = (
     "asyncssh",
     "pydantic.fields",
@@ -45,8 +47,8 @@ class Operator(Controller):
     def begin(self, command):
         return Attempt(self, command)
 
-    def serve(self, cut):
-        return Serve(self, cut)
+    def serve(self, cut, kills):
+        return Serve(self, cut, kills)
 
     def damage_journal(self, dice):
         """Truncate, overwrite or delete each of its files."""
@@ -137,10 +139,10 @@ class Attempt:
 
 
 class Serve(Attempt):
-    """`cut` is a server that loses its connections as soon as a halt is between its two passes there."""
+    """The server `cut` loses its connections, and with `kills` its scripts, between a halt's two passes."""
 
-    def __init__(self, operator, cut):
-        self._cut, self._mark = cut, operator.home / "cut"
+    def __init__(self, operator, cut, kills):
+        self._cut, self._kills, self._mark = cut, kills, operator.home / "cut"
         super().__init__(operator, None)
 
     @property
@@ -161,6 +163,8 @@ class Serve(Attempt):
             if line == "ks_second_pass" and self._cut and not self.has_cut:
                 with contextlib.suppress(AssertionError):  # With nothing to signal first, it does not wait.
                     wait_until(lambda: self._cut.pids("^sleep 1$"), timeout=0.2)
+                    if self._kills:
+                        signal_all(self._cut.pids(SCRIPT), signal.SIGKILL)
                     self._cut.cut_connections()
                     self._mark.touch()
             tell(session, line)

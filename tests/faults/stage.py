@@ -10,7 +10,7 @@ import time
 
 from tests.faults.firm import ShapedFirm
 from tests.faults.judge import Judge, Violation
-from tests.faults.operators import Operator
+from tests.faults.operators import SCRIPT, Operator
 from tests.faults.scenario import CONTROLLERS, Command
 from tests.fleet import wait_until
 from tests.fleet.faults import Fault
@@ -18,7 +18,6 @@ from tests.fleet.firm import DATABASE
 from tests.fleet.processes import signal_all
 
 PATIENCE = 120
-_SCRIPT = r"^(\S*/)?sh -(s|c \. \S+ killswitch-helper)$"
 _LOCKS = {"database writer": "BEGIN IMMEDIATE;", "database reader": "BEGIN;"}
 _UNREACHABLE = ("silence", "black hole")
 
@@ -71,7 +70,7 @@ class Stage:
             raise Violation("crash: serve")
         if self.scenario.serves and (not self.serve or self.serve.killed):
             self.serve = self.operators[self.scenario.serves].serve(
-                self.firm.fleet.servers.get(self.scenario.cut)
+                self.firm.fleet.servers.get(self.scenario.cut), kills=self.dice.random() < 0.5
             )
         return self.serve
 
@@ -190,12 +189,12 @@ class Stage:
             self.counts["faults in mid-run"] += bool(running)
 
     def _cut(self, server):
-        """logind may end a login's processes with it. An armed job could then lose a note, and say so."""
-        if not self.serve and self.dice.random() < 0.6 and (scripts := server.pids(_SCRIPT)):
+        """logind may end a login's processes with it."""
+        if self.dice.random() < 0.6 and (scripts := server.pids(SCRIPT)):
             self.story.append("    and its scripts are killed")
             self.counts["scripts killed"] += 1
             signal_all(scripts, signal.SIGSTOP)
-            signal_all(server.pids(_SCRIPT), signal.SIGKILL)
+            signal_all(server.pids(SCRIPT), signal.SIGKILL)
         return server.cut_connections()
 
     def _lasting_fault(self, kind, server):
@@ -241,7 +240,7 @@ class Stage:
 
     def _runs_a_script(self, server):
         """A job is a shell and its child. The shell that `serve` keeps is always there."""
-        return len(server.pids(_SCRIPT)) > bool(self.serve)
+        return len(server.pids(SCRIPT)) > bool(self.serve)
 
     def _write_inventory(self, deadline):
         timing = {"grace": "200ms", "settle": "100ms", "deadline": deadline}

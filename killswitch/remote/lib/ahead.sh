@@ -2,14 +2,14 @@
 # The look-ahead and a halt's first pass, on a connection that `serve` keeps.
 #
 # A look admits each daemon as a halt would, but writes nothing. It leaves three functions for each in the
-# session's shell. ks_check_KEY tells with no fork that nothing about it has changed. ks_store_KEY stores what
-# any halt needs to judge it once it has ended. The first pass signals only daemons for which both succeed.
-# ks_replay_KEY then notes how to undo that. The rest of the job looks afresh, and gives the verdicts.
+# session's shell. ks_check_KEY tells with no fork that nothing about it has changed. ks_store_KEY writes what a
+# halt writes before a signal, so that a retry and a resume need nothing more. The first pass signals only daemons
+# for which both succeed. ks_replay_KEY tells the rest of the job, which looks afresh and gives the verdicts.
 #
 # Descriptor 8 brings a look to the session's shell, and 7 wakes a job for its second pass.
 #
 # Reads: each daemon's state. Sets: ks_ahead (a word ENTRY-KEY:KEY for each daemon), ks_ahead_of
-# (the inventory that it is of), ks_ahead_lacks, ks_ahead_protected, ks_signalled, ks_signalling and ks_were_alive.
+# (the inventory that it is of), ks_ahead_lacks, ks_ahead_protected, ks_signalled and ks_were_alive.
 
 # These three run in the session's own shell.
 ks_open_look() {
@@ -112,7 +112,7 @@ ks_fingerprint() {
 
 ks_look_at() {
     [ -z "$m_set" ] || return 0
-    ks_checks='' ks_deferred=''
+    ks_checks='' ks_deferred='' ks_storing='' ks_facts=''
     if ! ks_can_go_first; then
         ks_ahead_lacks=1
         return
@@ -129,13 +129,21 @@ ks_look_at() {
     ks_emit ahead
 }
 
-# Sets ks_storing to what ks_store_findings would do in a halt, as commands that need none of the job's data.
+# Completes ks_storing, whose commands need none of the job's data.
 ks_plan_storing() {
+    ks_environment=$ks_storing ks_storing=:
+    if [ -n "$set_id" ]; then
+        ks_new=$id ks_member=$member
+        ks_load "$set_id"
+        ks_plan_note ks_share_note ''
+        ks_then ks_create_finding member "$ks_member"
+        ks_load "$ks_new"
+    fi
+    ks_plan_note ks_store_note "$ks_facts"
+    ks_storing=$ks_storing$ks_environment
     ks_boot
-    ks_storing="ks_open_note ${m_parent:-$key}"
     ks_then ks_append "$ks_dir/undo/$key.procs" "$ks_boot $known ."
     ks_join_description && ks_then ks_replace "$ks_dir/history/$key.seen" "$ks_description"
-    [ -z "$set_id" ] || { ks_then ks_create_finding member "$member" && return; }
     for ks_kind in parent restarter cron; do
         ks_findings "$ks_kind"
         for ks_word in $ks_value; do ks_then ks_create_finding "$ks_kind" "$ks_word"; done
@@ -145,14 +153,18 @@ ks_plan_storing() {
 
 ks_then() { ks_quote_all "$@" && ks_storing="$ks_storing &&$ks_quoted"; }
 
-# ks_open_note KEY. A finding lasts as long as its note, which ks_claim fills in later.
-ks_open_note() {
-    ks_note=$ks_dir/undo/$1.$ks_halt.$ks_owner
-    umask 077
-    ks_create "$ks_note" ''
-    umask 022
-    ks_is_ours "$ks_note"
+# ks_plan_note FUNCTION FACTS. Only the halt knows the level that goes into the note's first line.
+ks_plan_note() { ks_then "$1" "$key" "${spec%%\"level\":*}" "${spec#*\"level\":?}$2"; }
+
+# ks_store_note KEY BEFORE-THE-LEVEL AFTER-IT. Adding to a note that this halt has already is left to the scan.
+ks_store_note() {
+    key=$1
+    ks_note_path
+    [ ! -s "$ks_note" ] && ks_append "$ks_note" "$2\"level\":$ks_level$3"
 }
+
+# The first of a set's members writes the set's.
+ks_share_note() { ks_store_note "$@" || { ks_is_ours "$ks_note" && [ -s "$ks_note" ]; }; }
 
 ks_can_go_first() {
     ks_get first_known && [ -n "$known" ] && [ "$known" = "$ks_value" ] || return 1
@@ -189,6 +201,15 @@ ks_defer() {
     ks_deferred=$ks_deferred$ks_quoted$ks_nl
 }
 
+# ks_store_environment TEXT-FOR-PRINTF
+ks_store_environment() {
+    ks_is_first_to_save || return 0
+    ks_write_environment printf %b "$1" && ks_append "$ks_note" "environment$ks_tab$ks_halt$ks_tab." || return 1
+    ks_environments="$ks_environments $key"
+}
+
+ks_replay_environment() { ! ks_in "$key" "$ks_environments" || ks_put unchecked "$ks_dir/saved/$key.$ks_halt.env"; }
+
 # ks_keep_ahead FIELD... gives the halt these fields of the current daemon.
 ks_keep_ahead() {
     for ks_field; do
@@ -199,7 +220,7 @@ ks_keep_ahead() {
 
 # ks_first_pass KEYS signals what it may of these entries of the inventory. The record comes before it.
 ks_first_pass() {
-    ks_terming='' ks_requests='' ks_managers='' ks_were_alive=''
+    ks_terming='' ks_requests='' ks_managers='' ks_were_alive='' ks_environments=''
     for ks_word in $ks_ahead_protected; do [ ! -e "$ks_proc/${ks_word#*:}" ] || ks_were_alive="$ks_were_alive ${ks_word%:*}"; done
     for ks_word in $ks_ahead; do
         ks_key=${ks_word#*:}
@@ -214,7 +235,6 @@ ks_first_pass() {
             ks_in "$ks_asked_of" "$ks_managers" || ks_managers="$ks_managers $ks_asked_of"
         fi
     done
-    [ -z "$ks_signalled" ] || { ks_signalling=$ks_dir/undo/signalling-${ks_turn##*/halting-} && ks_create "$ks_signalling" ''; }
     # shellcheck disable=SC2086
     case ${ks_terming:+some}:$ks_hurry in
         some:) kill -TERM $ks_terming ;;
@@ -231,7 +251,6 @@ ks_first_pass() {
 ks_replay() {
     ks_in "$key" "$ks_signalled" || return 0
     ks_claim_member
-    ks_note_path
     "ks_replay_$key"
     ks_mark_running
     [ -z "$ks_hurry" ] && ! ks_can first || return 0

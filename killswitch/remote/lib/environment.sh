@@ -9,10 +9,12 @@ ks_save_environment() {
     [ -n "${ks_halt-}$ks_looking" ] && [ "$ks_table" = proc ] || return 0
     ks_folder=$ks_proc/$1
     if [ -z "$ks_looking" ]; then
-        ks_write_environment ks_copy_environment || return 0
+        ks_is_first_to_save || return 0
+        ! ks_write_environment ks_copy_environment || { ks_fact environment "$ks_halt"; ks_put unchecked "$ks_saved"; }
     elif ks_text=$(od -An -v -to1 "$ks_folder/environ" 2>/dev/null); then
         # A variable cannot hold a NUL. This stays in the memory of the session's shell.
-        ks_defer ks_write_environment printf %b "$(printf %s "$ks_text" | tr -d '\n' | sed 's/  */\\0/g')"
+        ks_then ks_store_environment "$(printf %s "$ks_text" | tr -d '\n' | sed 's/  */\\0/g')"
+        ks_defer ks_replay_environment
     fi
     ks_start_of "$1" && ks_put started_at "$ks_value"
     ks_output_of "$ks_folder/fd/1" && ks_output=$ks_value
@@ -21,22 +23,20 @@ ks_save_environment() {
     [ -z "$ks_output$ks_value" ] || ks_fact output "$ks_output" "$ks_value"
 }
 
-# ks_write_environment COMMAND... saves what that prints. It fails if it is not this halt's to save.
-ks_write_environment() {
+ks_is_first_to_save() {
     for ks_saved in "$ks_dir/saved/$key".*.env; do
         [ ! -e "$ks_saved" ] || ! ks_was_seen_running || return 1
     done
+}
+
+# ks_write_environment COMMAND... saves what that prints.
+ks_write_environment() {
     ks_saved=$ks_dir/saved/$key.$ks_halt.env
     umask 077
     ks_create "$ks_saved" ''
     umask "${ks_umask:-022}"
     [ "$ks_status" = 0 ] || return 1
-    if "$@" >"$ks_saved" 2>/dev/null; then
-        ks_fact environment "$ks_halt"
-        ks_put unchecked "$ks_saved"
-    else
-        rm -f -- "$ks_saved"
-    fi
+    "$@" >"$ks_saved" 2>/dev/null || { rm -f -- "$ks_saved"; return 1; }
 }
 
 # A process that is on its way out has an empty one.

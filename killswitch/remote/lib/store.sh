@@ -11,7 +11,7 @@
 #   undo/KEY.starts            how many new starts of it the watcher has stopped
 #   saved/KEY.*                what must never reach the controller: an environment, a crontab
 #   watch/                     who watches what (lib/watcher.sh)
-#   undo/KIND-PID-START        who is at work (lib/turns.sh)
+#   undo/halting-*, resuming-* who is at work (lib/turns.sh)
 #   released/ID.json           this id is never applied again
 #   history/                   released records, ID.log with what happened, ID.logins, and KEY.seen (lib/signs.sh)
 #   approvals/, audit/         what controllers leave for each other (lib/completion.sh)
@@ -123,7 +123,7 @@ ks_keep() {
 
 # ks_fact NAME VALUE... notes something that undoing the current target will need.
 ks_fact() {
-    [ -z "$ks_looking" ] || ks_defer ks_fact "$@"
+    [ -z "$ks_looking" ] || { ks_encode "$@" && ks_facts=$ks_facts$ks_nl$ks_line.; }
     [ -n "${ks_halt-}" ] || return 0
     ks_note_path
     ks_keep "$@"
@@ -161,9 +161,8 @@ ks_recall_earlier() {
 }
 
 # Another halt may have stopped the daemon since we first looked. It stores what it finds before it signals.
-# This succeeds if that calls for another look, or if a first pass has yet to note how to undo its signals.
+# This succeeds if that calls for another look.
 ks_catch_up() {
-    ! ks_is_busy signalling || return 0
     ks_list_leads && set -- "$ks_leads"
     ks_recall_findings
     ks_get new_description

@@ -1,9 +1,8 @@
 # shellcheck shell=sh disable=SC2034,SC2154
-# Who is at work on this server. A halt never waits to signal. A resume waits for halts, because they
+# Who is at work on this server. A halt never waits. A resume waits for halts, because they
 # would kill what it starts. It also waits for other resumes, because two would start two copies.
 #
 # A turn is an empty file, undo/KIND-PID-START, so one left by a crash or a reboot is seen to be stale.
-# A halt is also `signalling` from its first pass until it has noted how to undo that (lib/ahead.sh).
 #
 # Reads: ks_dir. Sets: ks_turn and ks_identity.
 

@@ -10,6 +10,7 @@ import pytest
 
 from killswitch import Level
 from killswitch.remote.fleet import ServerSession
+from killswitch.remote.targets import Target, owner
 from killswitch.serve import ahead, enforce
 from tests.fleet import PIN, needs
 from tests.fleet.processes import signal_all
@@ -300,30 +301,63 @@ async def test_another_command_does_not_take_a_first_pass_for_the_end_of_a_daemo
     cold = switch_for(fleet, bot)
     switch = await armed(cold, 1)
 
-    async def halt_again():
-        return await cold.halt_async(2), bot.children, server.path("/tmp/go").exists()
-
     async with between(server, switch.halt_async(2)):
         await until(lambda: not bot.running)
         assert [one.state for one in (await cold.status_async()).daemons] == ["running"]
-        again = asyncio.ensure_future(halt_again())
-        await asyncio.wait([again], timeout=1.5)
-    result, orphans, has_waited = await again
-    assert (result.success, orphans, has_waited) == (True, [], True)
+        succeeded(await cold.halt_async(2))
+        assert bot.children == []
 
 
-async def test_a_job_that_is_killed_between_its_passes_loses_no_orphan(fleet, armed, between):
+async def test_a_job_that_is_killed_between_its_passes_loses_no_orphan_and_no_note(fleet, armed, between):
     """logind may end all of a login's processes when its connection is cut."""
     server = fleet.server("a")
-    bot, plain = server.daemon("bot", "leaky"), server.daemon("plain")
+    bot, plain = server.daemon("bot", "leaky"), server.daemon("plain", user="trader", start=False)
+    server.spawn([plain.start_command], user="trader", cwd=plain.folder, env={"DRY_RUN": "true"})
+    plain.wait_until_up()
     switch = await armed(switch_for(fleet, bot, plain), 2)
     async with between(server, switch.halt_async(2)) as halting:
         await until(lambda: not bot.running and plain.gone)
         signal_all(server.pids("^sh -s$"), signal.SIGKILL)
         server.cut_connections()
     assert (halting.result().success, bot.children) == (True, [])
-    resumed = await switch.resume_async()
-    assert {one.name for one in resumed.failures if "start by hand" in one.detail} == {"bot", "plain"}
+    succeeded(await switch.resume_async())
+    (pid,) = plain.pids
+    assert (Path(f"/proc/{pid}").stat().st_uid, b"DRY_RUN=true" in environment(pid)) == (2002, True)
+    assert (bot.running, notes(server)) == (True, [])
+
+
+@needs("systemd")
+async def test_the_members_of_a_set_come_back_after_such_a_job_with_no_retry(
+    fleet, serving, one_look, no_second_pass
+):
+    server = fleet.server("a", systemd=True)
+    bot = server.daemon("btc", start=False)
+    server.unit("bot@.service", "[Service]\nExecStart=/srv/%i/start\n", enable=False, start=False)
+    server.systemctl("start", "bot@btc")
+    bot.wait_until_up()
+    cold = switch_for(fleet, entries={"bots": unit("bot@*")})
+    serve = await (await serving(cold)).says("looked ahead: 1 daemon")
+    server.install("sleep", WAITS_FOR_THE_TEST)
+    halting = asyncio.ensure_future(serve.service.switch.halt_async(2))
+    await until(lambda: server.path("/tmp/between").exists() and bot.gone)
+    halting.cancel()
+    await asyncio.wait([halting])
+    await serve.crash()
+    signal_all(server.pids("^sh -s$"), signal.SIGKILL)
+    succeeded(await cold.resume_async())
+    assert (bot.running, notes(server)) == (True, [])
+
+
+async def test_a_daemon_that_started_after_the_first_try_of_this_halt_is_noted_too(fleet, armed):
+    server = fleet.server("a")
+    bot = server.daemon("bot", user="trader")
+    switch, halt_id = await armed(switch_for(fleet, bot), 1), "20260101T000000Z-abcdef"
+    target = Target.of(switch.inventory.daemons["bot"])
+    note = f"{STATE}/undo/{target.key}.{halt_id}.{owner('test')}"
+    server.write(note, f"{target.to_note(Level.TRADING)}\n", mode=0o600)
+    succeeded(await switch.halt_async(2, halt_id=halt_id))
+    succeeded(await switch.resume_async())
+    assert Path(f"/proc/{bot.pids[0]}").stat().st_uid == server.uids["trader"]
 
 
 async def test_a_daemon_whose_processes_cannot_be_stored_is_left_to_the_scan(fleet, armed):
@@ -346,9 +380,7 @@ async def test_another_halt_learns_of_the_loop_of_a_daemon_that_went_first(fleet
     switch = await armed(cold, 1)
     async with between(server, switch.halt_async(2)):
         await until(lambda: not bot.books)
-        again = asyncio.ensure_future(cold.halt_async(2))
-        await asyncio.wait([again], timeout=1.5)
-    found = step(succeeded(await again), "bot")
+        found = step(succeeded(await cold.halt_async(2)), "bot")
     assert (found.held, "is paused" in found.detail) == (True, True)
 
 
@@ -360,9 +392,7 @@ async def test_another_halt_names_what_the_user_of_an_agent_that_went_first_has_
     switch = await armed(cold, 1)
     async with between(server, switch.halt_async(3, pin=PIN)):
         await until(lambda: agent.gone)
-        again = asyncio.ensure_future(cold.halt_async(3, pin=PIN))
-        await asyncio.wait([again], timeout=1.5)
-    found = step(await again, "agent")
+        found = step(await cold.halt_async(3, pin=PIN), "agent")
     assert (found.status, "its user trader still has" in found.detail) == ("unknown", True)
 
 
