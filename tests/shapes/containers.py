@@ -78,8 +78,9 @@ def unit_runs_compose(it):
     engine(it)
     common = {"image": "box", "network_mode": "none", "volumes": _VOLUMES}
     services = {bot.name: {**common, "command": bot.command} for bot in (it.bot(), it.bot("-eth"))}
-    it.server.write(f"/srv/{it.name}/docker-compose.yml", json.dumps({"version": "3", "services": services}))
-    declare(it, "/usr/bin/docker-compose up", f"WorkingDirectory=/srv/{it.name}")
+    folder = f"/srv/{it.name}-compose"  # In the bot's own, compose would read the firm's binary env file.
+    it.server.write(f"{folder}/docker-compose.yml", json.dumps({"version": "3", "services": services}))
+    declare(it, "/usr/bin/docker-compose up", f"WorkingDirectory={folder}")
 
 
 @shape("systemd", "docker", "supervisord", **docker)
