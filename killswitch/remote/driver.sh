@@ -157,7 +157,8 @@ ks_store_findings() {
 }
 
 ks_remember() {
-    ks_store_findings
+    ks_remember_processes
+    ks_remember_description
     ks_weigh_restarters
 }
 

@@ -172,7 +172,7 @@ ks_can_go_first() {
     # A member of a single unit is one only while that unit says so.
     [ -z "$set_id" ] || (ks_load "$set_id" && [ -n "$m_set" ]) || return 1
     ks_admit
-    # Its work is out of sight, so an early signal would gain nothing.
+    # That its work is out of sight shows only while it runs, and the first pass does not store that.
     ks_findings hidden
     ks_in "$id" "$ks_admitted" && [ -z "$hurried$fault$ks_value" ] && ks_verb ahead
 }

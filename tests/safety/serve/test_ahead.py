@@ -249,12 +249,17 @@ async def test_with_no_grace_it_freezes(fleet, armed, between):
     assert (server.pids(bot.process["match"]), bot.terms) == ([], 0)
 
 
-async def test_the_loop_of_a_daemon_that_went_first_is_still_paused(fleet, armed, between):
-    server = fleet.server("a")
+def looped_bot(server):
     bot = Bot(server, "bot")
     server.write("/srv/loop", f"while true; do {bot.command}; /bin/sleep 30; done\n")
     server.spawn(["sh", "/srv/loop"])
     bot.wait_for()
+    return bot
+
+
+async def test_the_loop_of_a_daemon_that_went_first_is_still_paused(fleet, armed, between):
+    server = fleet.server("a")
+    bot = looped_bot(server)
     entries = {"bot": {"servers": "a", "role": "trading", "process": bot.match}}
     switch = await armed(switch_for(fleet, entries=entries), 1)
     async with between(server, switch.halt_async(2)) as halting:
@@ -372,10 +377,7 @@ async def test_a_daemon_whose_processes_cannot_be_stored_is_left_to_the_scan(fle
 
 async def test_another_halt_learns_of_the_loop_of_a_daemon_that_went_first(fleet, armed, between):
     server = fleet.server("a")
-    bot = Bot(server, "bot")
-    server.write("/srv/loop", f"while true; do {bot.command}; /bin/sleep 30; done\n")
-    server.spawn(["sh", "/srv/loop"])
-    bot.wait_for()
+    bot = looped_bot(server)
     cold = switch_for(fleet, entries={"bot": {"servers": "a", "role": "trading", "process": bot.match}})
     switch = await armed(cold, 1)
     async with between(server, switch.halt_async(2)):
